@@ -1,0 +1,1 @@
+"""Runs on the machines: standard library only, Python 3.8 or later."""

@@ -1,0 +1,1 @@
+"""Tasks and sets of tasks: bring up, set up, run, transfer, release."""

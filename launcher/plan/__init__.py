@@ -1,0 +1,1 @@
+"""Pure functions from a spec and machine facts to commands and environment."""

@@ -1,0 +1,1 @@
+"""Runs: their records, their supervisor, their logs and their results."""

@@ -1,0 +1,1 @@
+"""The built-in ImageNet schedules, one YAML file each."""

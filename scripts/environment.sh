@@ -1,0 +1,31 @@
+# Sourced by the other scripts. `prepare EXTRAS` makes sure that $venv holds the project with those
+# extras, and does nothing while pyproject.toml and this file are unchanged.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+torch=torch==2.13.0
+
+find_python() {
+    local candidate
+    for candidate in ${PYTHON:+"$PYTHON"} python3 python3.{11,12,13,14} python; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    echo "error: gpulaunch needs Python 3.11 or later. Install it, or name it in \$PYTHON." >&2
+    return 2
+}
+
+prepare() {
+    local extras=$1 stamp=$venv/installed-$1 wanted python
+    wanted="$root $(cat "$root/pyproject.toml" "$root/scripts/environment.sh" | cksum)"
+    [[ -x $venv/bin/python && -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+    echo "Setting up $venv (first use only; this takes a few minutes)" >&2
+    if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+        python=$(find_python)
+        "$python" -m venv --clear "$venv" >&2
+    fi
+    (cd "$root" && "$venv/bin/python" -m pip install --quiet "$torch" --editable ".[$extras]" >&2)
+    echo "$wanted" >"$stamp"
+}

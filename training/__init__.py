@@ -1,0 +1,1 @@
+"""Code that runs inside training processes. Importing this package does not import torch."""

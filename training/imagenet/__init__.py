@@ -1,0 +1,1 @@
+"""The ImageNet trainer: run it with python -m gpulaunch_training.imagenet."""
