@@ -1,0 +1,147 @@
+"""Measure the ImageNet trainer's step beside a plain PyTorch loop, and its loader on one core.
+
+Both loops train the same ResNet-50 on a batch that is already on the device. They take turns,
+and each reports its median round. Without a GPU the sizes are small, and there is no target.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from gpulaunch_training._world import World
+from gpulaunch_training.imagenet.compiling import can_compile
+from gpulaunch_training.imagenet.learner import Learner
+from gpulaunch_training.imagenet.loading import Batch, Request, decode
+from gpulaunch_training.imagenet.options import parse_options
+from gpulaunch_training.imagenet.pictures import RandomCrop
+from gpulaunch_training.imagenet.resnet import ResNet
+from gpulaunch_training.imagenet.scoring import best_precision
+
+GPU_TARGET = 1.3
+ROUNDS = 3
+RATE = 0.001
+PLAIN = "plain PyTorch loop"
+# Stored width and height, and crop: ImageNet's usual picture, then its two shrunk copies.
+LOADER_CASES = [((500, 375), 224), ((469, 352), 224), ((213, 160), 128)]
+
+Step = Callable[[], object]
+
+
+def main() -> int:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    on_gpu = device.type == "cuda"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=224 if on_gpu else 8)
+    parser.add_argument("--size", type=int, default=224 if on_gpu else 64)
+    parser.add_argument("--steps", type=int, default=20 if on_gpu else 3, help="in each round")
+    given = parser.parse_args()
+
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(
+        f"ResNet-50, batch {given.batch} at {given.size} pixels, {best_precision(device)}, "
+        f"{hardware}, torch {torch.__version__}"
+    )
+    ratio = compare_steps(device, given.batch, given.size, given.steps)
+    if on_gpu:
+        print(f"  target of {GPU_TARGET} x: {'met' if ratio >= GPU_TARGET else 'MISSED'}")
+    print("Loader, one core (read, decode, crop), on generated JPEGs")
+    for stored, crop in LOADER_CASES:
+        measure_loader(stored, crop)
+    return int(on_gpu and ratio < GPU_TARGET)
+
+
+def compare_steps(device: torch.device, batch: int, size: int, steps: int) -> float:
+    """Print each loop's rate. Return the last one's, as in a long run, over the plain loop's."""
+    pixels = torch.randint(256, (batch, size, size, 3), dtype=torch.uint8, device=device)
+    data = Batch(pixels, torch.randint(1000, (batch,), device=device))
+    loops = {PLAIN: plain_step(data), "trainer, eager": trainer_step(data, compiled=False)}
+    if can_compile(device):
+        loops["trainer, compiled"] = trainer_step(data, compiled=True)
+    warm_up = {name: seconds_for(step, 3, device) for name, step in loops.items()}
+    rounds = {name: [] for name in loops}
+    for _ in range(ROUNDS):
+        for name, step in loops.items():
+            rounds[name].append(batch * steps / seconds_for(step, steps, device))
+    for name, rates in rounds.items():
+        ratio = statistics.median(rates) / statistics.median(rounds[PLAIN])
+        print(
+            f"  {name:20}{statistics.median(rates):8.0f} images/s  {ratio:.2f} x  "
+            f"(rounds {min(rates):.0f} to {max(rates):.0f}; warm-up {warm_up[name]:.1f} s)"
+        )
+    return ratio
+
+
+def plain_step(data: Batch) -> Step:
+    """Eager, with the trainer's mixed precision and otherwise torch's default settings."""
+    device = data.pixels.device
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(best_precision(device))
+    model = ResNet("resnet50", 1000).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
+    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+    pictures = (data.pixels.permute(0, 3, 1, 2).contiguous() - 118.0) / 58.0
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            loss = torch.nn.functional.cross_entropy(model(pictures), data.labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def trainer_step(data: Batch, compiled: bool) -> Step:
+    options = parse_options(["--synthetic-data", "--no-bn-wd"], {})
+    learner = Learner(ResNet("resnet50", 1000), options, World(data.pixels.device))
+    if compiled:
+        learner.scorer.compile_for({tuple(data.pixels.shape)})
+    return lambda: learner.step(itertools.repeat(data), 1, len(data.labels), RATE)
+
+
+def seconds_for(step: Step, count: int, device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    wait()
+    started = time.perf_counter()
+    for _ in range(count):
+        step()
+    wait()
+    return time.perf_counter() - started
+
+
+def measure_loader(stored: tuple[int, int], crop: int, count: int = 128) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{index}.jpg") for index in range(count)]
+        for index, path in enumerate(paths):
+            textured_picture(stored, index).save(path, quality=90)
+        kilobytes = statistics.mean(path.stat().st_size for path in paths) / 1000
+        rates = []
+        for epoch in range(ROUNDS):
+            augmentation = RandomCrop(crop, min_scale=0.08, flip=True, seed=0, epoch=epoch)
+            request = Request(list(map(str, paths)), [0] * count, range(count), augmentation)
+            started = time.perf_counter()
+            decode(request)
+            rates.append(count / (time.perf_counter() - started))
+    case = f"{stored[0]}x{stored[1]} to {crop}"
+    print(f"  {case:20}{statistics.median(rates):8.0f} images/s  ({kilobytes:.0f} kB files)")
+
+
+def textured_picture(size: tuple[int, int], seed: int) -> Image.Image:
+    """Smooth colour with grain. Decoding time follows the file's size, which the grain sets."""
+    chance = np.random.default_rng(seed)
+    smooth = Image.fromarray(chance.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(size)
+    grainy = np.asarray(smooth) + chance.normal(0, 20, (size[1], size[0], 1))
+    return Image.fromarray(grainy.clip(0, 255).astype(np.uint8))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
