@@ -1,8 +1,10 @@
-"""Failures that a program reports in one message, without a traceback."""
+"""How a program ends: failures told in one message, and exit statuses."""
 
 from __future__ import annotations
 
 import argparse
+import atexit
+import os
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -38,3 +40,22 @@ def exit_status_of(program: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def run_and_exit(main: Callable[[], int]) -> NoReturn:
+    """Exit with main's status once all exit handlers have run, skipping the interpreter's teardown.
+
+    gloo's threads can outlive their process group. One that frees a tensor during the teardown
+    aborts the process, which would turn a finished run into a failed one.
+    """
+    status: int | None = None
+
+    @atexit.register  # Registered before main's handlers, so it runs after them.
+    def leave() -> None:
+        if status is not None:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    status = main()
+    sys.exit(status)

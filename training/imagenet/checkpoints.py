@@ -63,6 +63,11 @@ class Checkpoints:
             return
         identity = {"version": FORMAT_VERSION, "arch": self._options.arch, "classes": self._classes}
         saved = {**identity, **asdict(progress), **self._learner.state()}
+        if not all(tensor.isfinite().all() for tensor in saved["state_dict"].values()):
+            raise TrainingError(
+                "training has diverged: some weights are not finite, so they were not saved\n"
+                "  The learning rate may be too high for this data and batch."
+            )
         if best:
             weights_only = {k: v for k, v in saved.items() if k not in ("optimizer", "scaler")}
             _write(weights_only, self.latest.with_name(BEST))
