@@ -1,0 +1,150 @@
+"""Starting commands, waiting for them and stopping them.
+
+The launcher names each command. Starting a name that is known does nothing, so a request can be
+repeated after a lost reply.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from contextlib import suppress
+from typing import Any
+
+from . import keepers, shell
+from .state import State, load, locked, polls, save
+
+_CHUNK = 1 << 20
+
+
+def submit(
+    state: State,
+    name: str,
+    text: str,
+    window: int,
+    split: bool = False,
+    seconds: float | None = None,
+    latest: str | None = None,
+) -> None:
+    """Queue a command in a window. With a `latest` label it becomes the task's latest command."""
+    if not _register(state, name, {"text": text, "split": split, "seconds": seconds}):
+        return
+    os.makedirs(state.window(window), exist_ok=True)
+    with locked(state.window(window, "lock")):
+        keeper = load(state.window(window, "keeper"))
+        alive = keeper and keepers.is_alive(state, keeper)
+        if not alive:
+            with suppress(FileNotFoundError):
+                os.remove(state.window(window, "queue"))
+            os.mkfifo(state.window(window, "queue"), 0o600)
+        queue = os.open(state.window(window, "queue"), os.O_RDWR)
+        try:
+            if not alive:
+                keeper = f"window-{name}"
+                keepers.start(state, keeper, "window", f"{window},{queue}", [queue])
+                save(state.window(window, "keeper"), keeper)
+            save(state.command(name, "keeper"), keeper)
+            save(state.window(window, "last"), name)
+            os.write(queue, f"{name}\n".encode())
+        finally:
+            os.close(queue)
+    if latest is not None:
+        save(state.latest, {"name": name, "label": latest})
+
+
+def run(state: State, offset: int, patience: float, **command: Any) -> tuple[Any, bytes]:
+    """`submit` and `wait` in one round trip."""
+    submit(state, **command)
+    return wait(state, command["name"], offset, patience)
+
+
+def enter(state: State, name: str, text: str, window: int) -> None:
+    """Queue a change of directory, and wait for it unless the window is busy."""
+    busy = load(state.window(window, "last"))
+    was_idle = not busy or status(state, busy)
+    submit(state, name, text, window)
+    if was_idle:
+        wait(state, name, 0, patience=60)
+
+
+def spawn(
+    state: State,
+    name: str,
+    text: str,
+    window: int = 0,
+    output: str | None = None,
+    secrets: str | None = None,
+    sweep: bool = False,
+) -> None:
+    """Start a script in a copy of a window's state. With `sweep`, nothing outlives the script."""
+    request = {"text": text, "window": window, "secrets": secrets, "sweep": sweep}
+    if _register(state, name, request, output):
+        save(state.command(name, "keeper"), name)
+        keepers.start(state, name, "script", name)
+
+
+def wait(state: State, name: str, offset: int, patience: float) -> tuple[Any, bytes]:
+    """Wait a while for the end or for output past `offset`. The status comes with the last."""
+    for count, _ in enumerate(polls(patience)):
+        result = status(state, name)
+        # Output waits a few polls for the status, so that a quick command needs one reply.
+        if result or (count > 10 and os.path.getsize(state.command(name, "output")) > offset):
+            break
+    with open(state.command(name, "output"), "rb") as file:
+        file.seek(offset)
+        data = file.read(_CHUNK)
+    more = len(data) == _CHUNK
+    return {"status": None if more else result, "more": more}, data
+
+
+def status(state: State, name: str) -> dict[str, Any] | None:
+    """How a command ended, or None while it runs. The code is None if its keeper was ended."""
+    path = state.command(name, "status")
+    result: dict[str, Any] | None = load(path)
+    if result or keepers.is_alive(state, load(state.command(name, "keeper")) or name):
+        return result
+    return load(path) or {"code": None}
+
+
+def errors(state: State, name: str) -> tuple[None, bytes]:
+    with suppress(FileNotFoundError), open(state.command(name, "errors"), "rb") as file:
+        return None, file.read()
+    return None, b""
+
+
+def latest(state: State) -> Any:
+    return load(state.latest)
+
+
+def stop(state: State, name: str) -> None:
+    """End a script that `spawn` started, with all of its processes."""
+    keepers.stop(state, [name])
+
+
+def close_windows(state: State) -> None:
+    """End every window and whatever runs in it, and forget their state."""
+    names = [name for name in os.listdir(state.keepers) if name.startswith("window-")]
+    keepers.stop(state, names)
+    for name in names:
+        with suppress(FileNotFoundError):
+            os.remove(state.keeper(name))
+    for window in os.listdir(state.windows):
+        shutil.rmtree(os.path.join(state.windows, window))
+    with suppress(FileNotFoundError):
+        os.remove(state.latest)
+
+
+def directory(state: State, window: int) -> str:
+    return shell.saved_directory(state.window(window))
+
+
+def _register(state: State, name: str, request: dict[str, Any], output: str | None = None) -> bool:
+    try:
+        os.mkdir(state.command(name))
+    except FileExistsError:
+        return False
+    output = output or state.command(name, "output")
+    os.makedirs(os.path.dirname(output), exist_ok=True)
+    open(output, "ab").close()
+    save(state.command(name, "request"), {**request, "output": output})
+    return True

@@ -1,0 +1,139 @@
+"""Listing, reading and writing trees of files. Both ends of a transfer run this code."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import stat
+from contextlib import suppress
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+
+FILE, FOLDER, LINK = "file", "folder", "link"
+
+
+class Entry(NamedTuple):
+    path: str  # Relative to the root of its tree; empty for the root itself.
+    kind: str
+    size: int = 0
+    mtime: int = 0
+    mode: int = 0
+    inode: int = 0
+    target: str = ""
+
+
+def describe(root: str, path: str = "", follow: bool = False) -> Entry | None:
+    """One file, folder or link. None for what cannot be copied, such as a socket."""
+    full = join(root, path)
+    info = os.stat(full, follow_symlinks=follow)
+    if stat.S_ISREG(info.st_mode):
+        return Entry(path, FILE, info.st_size, info.st_mtime_ns, info.st_mode & 0o777, info.st_ino)
+    if stat.S_ISLNK(info.st_mode):
+        return Entry(path, LINK, target=os.readlink(full))
+    return Entry(path, FOLDER) if stat.S_ISDIR(info.st_mode) else None
+
+
+def scan(
+    root: str, follow: bool = False, skip: Callable[[str], bool] = lambda path: False
+) -> Iterator[Entry]:
+    """`root` and all below it, parents first. A root that is a link is always followed."""
+    top = describe(root, follow=True)
+    todo: list[tuple[Entry, tuple[str, ...]]] = [(top, (os.path.realpath(root),))] if top else []
+    while todo:
+        entry, above = todo.pop()
+        yield entry
+        if entry.kind != FOLDER:
+            continue
+        for name in sorted(os.listdir(join(root, entry.path)), reverse=True):
+            path = os.path.join(entry.path, name)
+            if skip(path):
+                continue
+            try:
+                # A link to nothing cannot be followed, so it stays a link.
+                child = describe(root, path, follow and os.path.exists(join(root, path)))
+            except FileNotFoundError:
+                continue
+            if child and follow and child.kind == FOLDER:
+                real = os.path.realpath(join(root, path))
+                if real in above:
+                    raise OSError(errno.ELOOP, "Link leads back to its folder", join(root, path))
+                todo.append((child, (*above, real)))
+            elif child:
+                todo.append((child, above))
+
+
+def read_pieces(root: str, pieces: Iterable[Sequence[Any]]) -> bytes:
+    """The bytes of each (path, inode, offset, length), joined."""
+    parts = []
+    for path, inode, offset, length in pieces:
+        with open(join(root, path), "rb") as file:
+            file.seek(offset)
+            parts.append(file.read(length))
+            if len(parts[-1]) < length or os.fstat(file.fileno()).st_ino != inode:
+                raise OSError(errno.EAGAIN, "File changed while it was copied", join(root, path))
+    return b"".join(parts)
+
+
+def write_pieces(
+    root: str, pieces: Iterable[Sequence[Any]], token: str, data: bytes, confine: bool = False
+) -> None:
+    """Store each (entry, offset, length). A file takes its name only when it is whole.
+
+    With `confine`, nothing is written outside `root`, whatever the paths and links say.
+    """
+    view = memoryview(data)
+    for fields, offset, length in pieces:
+        entry = Entry(*fields)
+        path = join(root, entry.path)
+        if confine and entry.path:
+            _check_inside(root, path)
+        if entry.kind == FOLDER:
+            os.makedirs(path, exist_ok=True)
+            continue
+        partial = partial_name(path, token)
+        try:
+            if offset == 0 and entry.path:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            if entry.kind == LINK:
+                os.symlink(entry.target, partial)
+            else:
+                _append(partial, view[:length], first=offset == 0)
+                view = view[length:]
+                if offset + length < entry.size:
+                    continue
+                os.chmod(partial, entry.mode & 0o777)
+                os.utime(partial, ns=(entry.mtime, entry.mtime))
+            os.replace(partial, path)
+        except OSError as error:
+            with suppress(OSError):
+                os.remove(partial)
+            raise OSError(error.errno, error.strerror, path) from None
+
+
+def partial_name(path: str, token: str) -> str:
+    return os.path.join(os.path.dirname(path), f".gpulaunch-{token}.part")
+
+
+def digest(path: str) -> str:
+    total = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in iter(lambda: file.read(1 << 20), b""):
+            total.update(block)
+    return total.hexdigest()
+
+
+def join(root: str, path: str) -> str:
+    return os.path.join(root, path) if path else root
+
+
+def _append(path: str, data: memoryview, first: bool) -> None:
+    flags = os.O_WRONLY | os.O_NOFOLLOW | (os.O_CREAT | os.O_TRUNC if first else os.O_APPEND)
+    with open(os.open(path, flags, 0o600), "wb") as file:
+        file.write(data)
+
+
+def _check_inside(root: str, path: str) -> None:
+    top = os.path.realpath(root)
+    parent = os.path.realpath(os.path.dirname(path))
+    if os.path.basename(path) == ".." or os.path.commonpath([top, parent]) != top:
+        raise OSError(errno.EPERM, f"Path leads outside {root}", path)

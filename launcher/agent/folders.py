@@ -1,0 +1,155 @@
+"""What the launcher asks about the machine's files, and the bookkeeping of a synced folder."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import time
+from contextlib import suppress
+from typing import Any, Sequence
+
+from . import files
+from .files import FILE, FOLDER, Entry
+from .state import State, load, save
+
+
+def kinds(state: State, paths: list[str]) -> list[str | None]:
+    """What each path leads to: a folder, a file (anything else), or nothing."""
+    return [FOLDER if os.path.isdir(p) else FILE if os.path.exists(p) else None for p in paths]
+
+
+def scan(state: State, root: str, follow: bool = False) -> list[Entry]:
+    return list(files.scan(root, follow))
+
+
+def matches(state: State, start: str, pattern: str) -> list[str]:
+    """The path itself if it exists, or else the paths that it matches as a shell pattern."""
+    if os.path.exists(os.path.join(start, pattern)):
+        return [os.path.join(start, pattern)]
+    found = glob.glob(os.path.join(glob.escape(start), pattern), recursive=True)
+    return sorted(filter(os.path.exists, found))
+
+
+def read(state: State, path: str) -> tuple[None, bytes]:
+    with open(path, "rb") as file:
+        return None, file.read()
+
+
+def write(state: State, path: str, data: bytes = b"", private: bool = False) -> None:
+    """Replace a file whole. It keeps its mode, and a link keeps leading to it."""
+    path = os.path.realpath(path)
+    old = files.describe(path) if os.path.exists(path) else None
+    mode = 0o600 if private else old.mode if old else 0o644
+    entry = Entry("", FILE, len(data), time.time_ns(), mode)
+    files.write_pieces(path, [(entry, 0, len(data))], os.urandom(4).hex(), data)
+
+
+def read_pieces(state: State, root: str, pieces: list[Any]) -> tuple[None, bytes]:
+    return None, files.read_pieces(root, pieces)
+
+
+def write_pieces(state: State, root: str, pieces: list[Any], token: str, data: bytes = b"") -> None:
+    files.write_pieces(root, pieces, token, data)
+
+
+def digests(state: State, paths: list[str]) -> list[str]:
+    return [files.digest(path) for path in paths]
+
+
+def make_folders(state: State, paths: list[str]) -> None:
+    for path in paths:
+        os.makedirs(path, exist_ok=True)
+
+
+def claim_folder(state: State, path: str) -> str:
+    """Make a new folder: `path`, or else the first of `path.01`, `path.02`, ... that is free."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    number = 0
+    while True:
+        candidate = f"{path}.{number:02d}" if number else path
+        with suppress(FileExistsError):
+            os.mkdir(candidate)
+            return candidate
+        number += 1
+
+
+def remove(state: State, paths: list[str]) -> None:
+    for path in paths:
+        if os.path.isdir(path) and not os.path.islink(path):
+            remove_tree(path)
+        else:
+            with suppress(FileNotFoundError):
+                os.remove(path)
+
+
+def remove_tree(root: str) -> None:
+    """Delete a folder, even if it holds read-only folders."""
+    try:
+        shutil.rmtree(root)
+    except PermissionError:
+        for entry in files.scan(root):
+            if entry.kind == FOLDER:
+                os.chmod(files.join(root, entry.path), 0o700)
+        shutil.rmtree(root)
+
+
+def compare(state: State, root: str, entries: list[Any], prune: bool) -> list[int]:
+    """The positions of the entries that `root` lacks or holds in another version.
+
+    With `prune`, files from the last such call that are no longer listed are deleted, unless they
+    were changed on the machine since.
+    """
+    wanted = [Entry(*fields) for fields in entries]
+    if prune:
+        os.makedirs(root, exist_ok=True)
+        listed = {entry.path for entry in wanted}
+        for old in (Entry(*fields) for fields in load(state.manifest(root)) or []):
+            if old.path not in listed and old.kind != FOLDER and _holds(root, old):
+                _delete(root, old.path)
+        save(state.manifest(root), entries)
+    return [number for number, entry in enumerate(wanted) if not _holds(root, entry)]
+
+
+def remember(state: State, root: str, record: str) -> None:
+    """Note what a folder holds, for `changes`."""
+    save(record, {entry.path: _version(entry) for entry in _working_files(root)})
+
+
+def changes(state: State, root: str, record: str) -> list[Entry]:
+    """The files and links that are new or different since `remember`."""
+    before = load(record)
+    if before is None or not os.path.isdir(root):
+        return []
+    return [entry for entry in _working_files(root) if before.get(entry.path) != _version(entry)]
+
+
+def _working_files(root: str) -> list[Entry]:
+    # In the home folder, hidden names are caches and settings, the agent's own among them.
+    is_home = os.path.realpath(root) == os.path.realpath(os.path.expanduser("~"))
+
+    def skip(path: str) -> bool:
+        return os.path.basename(path) == "__pycache__" or (is_home and path.startswith("."))
+
+    return [entry for entry in files.scan(root, skip=skip) if entry.kind != FOLDER]
+
+
+def _version(entry: Entry) -> Sequence[Any]:
+    return [entry.kind, entry.size, entry.mtime, entry.mode, entry.target]
+
+
+def _holds(root: str, entry: Entry) -> bool:
+    try:
+        found = files.describe(root, entry.path, follow=entry.kind == FOLDER)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return found is not None and _version(found) == _version(entry)
+
+
+def _delete(root: str, path: str) -> None:
+    os.remove(os.path.join(root, path))
+    with suppress(OSError):  # Folders go while they are empty.
+        while os.path.dirname(path):
+            path = os.path.dirname(path)
+            shutil.rmtree(os.path.join(root, path, "__pycache__"), ignore_errors=True)
+            os.rmdir(os.path.join(root, path))

@@ -1,0 +1,90 @@
+"""Following a folder of log files while the script that fills it runs."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from . import commands
+from .state import State, load, polls
+
+# Masking a shorter value would blot out ordinary words and numbers, and so give it away.
+SHORTEST_SECRET = 4
+
+_CHUNK = 1 << 20
+
+
+def follow(
+    state: State,
+    folder: str,
+    offsets: dict[str, int],
+    known_exits: list[str],
+    command: str | None,
+    secrets: str | None,
+    patience: float,
+    final: bool = False,
+) -> tuple[Any, bytes]:
+    """Wait a while for news: log bytes past `offsets`, a worker's exit, or the command's end.
+
+    With `final`, the writers are known to have gone, and nothing is held back.
+    """
+    values = [os.fsencode(value) for value in ((secrets and load(secrets)) or {}).values()]
+    for _ in polls(patience):
+        # The order matters: all that was written before the end or an exit is then read.
+        status = commands.status(state, command) if command else None
+        names = _listing(folder)
+        exits = {
+            name: load(os.path.join(folder, name))
+            for name in names
+            if name.endswith(".exit") and name not in known_exits
+        }
+        chunks = {}
+        for name in _listing(folder):
+            if name.endswith(".log"):
+                path = os.path.join(folder, name)
+                chunks[name] = _read(path, offsets.get(name, 0), values, final or bool(status))
+        if status or exits or any(chunks.values()):
+            break
+    more = any(len(chunk) >= _CHUNK for chunk in chunks.values())
+    reply = {
+        "sizes": [[name, len(chunk)] for name, chunk in chunks.items() if chunk],
+        "exits": exits,
+        "status": None if more else status,
+        "more": more,
+    }
+    return reply, b"".join(chunks.values())
+
+
+def mask(data: bytes, secrets: list[bytes]) -> bytes:
+    """Put stars over each secret. The length is kept, so offsets mean the same on both sides."""
+    masked = bytearray(data)
+    for secret in secrets:
+        start = data.find(secret) if len(secret) >= SHORTEST_SECRET else -1
+        while start >= 0:
+            masked[start : start + len(secret)] = b"*" * len(secret)
+            start = data.find(secret, start + 1)
+    return bytes(masked)
+
+
+def _read(path: str, offset: int, secrets: list[bytes], final: bool) -> bytes:
+    # A margin on both sides shows a secret that straddles the edge of this chunk.
+    margin = max(map(len, secrets), default=0)
+    before = min(offset, margin)
+    with open(path, "rb") as file:
+        file.seek(offset - before)
+        data = file.read(before + _CHUNK + margin)
+    end = len(data) if final else len(data) - _unfinished(data, secrets)
+    return mask(data, secrets)[before : min(end, before + _CHUNK)]
+
+
+def _unfinished(data: bytes, secrets: list[bytes]) -> int:
+    """How many of the last bytes may be the start of a secret that is still being written."""
+    sizes = (n for secret in secrets for n in range(len(secret)) if data.endswith(secret[:n]))
+    return max(sizes, default=0)
+
+
+def _listing(folder: str) -> list[str]:
+    with suppress(FileNotFoundError):
+        return sorted(os.listdir(folder))
+    return []

@@ -1,0 +1,112 @@
+"""Starting bash with the state that another shell saved."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from shlex import quote
+from typing import IO
+
+from .processes import MARK
+
+_PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shell.bash")
+_START_UP_SECONDS = 30
+
+
+def start(folder: str, mark: str, output: int | IO[bytes]) -> subprocess.Popen[bytes]:
+    """A shell in the state saved in `folder`, which reads its commands from its input."""
+    shell = subprocess.Popen(
+        [_bash(), "--noprofile", "--norc", "-s"],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.DEVNULL,
+        cwd=os.path.expanduser("~"),
+        env={MARK: mark},  # All the rest is in the state, so what was unset stays unset.
+        start_new_session=True,
+    )
+    tell(shell, f"source {quote(_state(folder))}\n")
+    return shell
+
+
+def tell(shell: subprocess.Popen[bytes], text: str) -> None:
+    assert shell.stdin
+    with suppress(BrokenPipeError):  # The keeper learns of a dead shell when it reaps it.
+        shell.stdin.write(text.encode(errors="surrogateescape"))
+        shell.stdin.flush()
+
+
+def evaluate(text: str, output: str, errors: str | None = None) -> str:
+    """The line that runs `text` in the shell itself, where no syntax can spill out of it."""
+    stderr = f"2>>{quote(errors)}" if errors else "2>&1"
+    return f"builtin eval -- {quote(text)} </dev/null >>{quote(output)} {stderr}\n"
+
+
+def save_command(folder: str) -> str:
+    return f"__gpulaunch_save {quote(_state(folder))} {quote(_directory(folder))} 2>/dev/null || :"
+
+
+def commit(folder: str) -> bool:
+    """Make what `save_command` wrote the saved state, if it was written to its end."""
+    try:
+        with open(_state(folder) + ".new", "rb") as file:
+            if not file.read().endswith(b"# whole\n"):
+                return False
+        os.replace(_directory(folder) + ".new", _directory(folder))
+        os.replace(_state(folder) + ".new", _state(folder))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def has_state(folder: str) -> bool:
+    return os.path.exists(_state(folder))
+
+
+def saved_directory(folder: str) -> str:
+    with suppress(FileNotFoundError), open(_directory(folder), "rb") as file:
+        directory = os.fsdecode(file.read())
+        if os.path.isdir(directory):
+            return directory
+    return os.path.expanduser("~")
+
+
+def read_start_up_files(folder: str, mark: str) -> None:
+    """Save the state of a new interactive shell.
+
+    That shell is thrown away, so a start-up file that prints, prompts, hangs or becomes another
+    shell costs only its own settings.
+    """
+    script = f"source {quote(_PRELUDE)}; __gpulaunch_settle; {save_command(folder)}"
+    for option in ("-i", "--norc"):
+        with subprocess.Popen(
+            [_bash(), option, "-c", script],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE if option == "--norc" else subprocess.DEVNULL,
+            cwd=os.path.expanduser("~"),
+            env={**os.environ, MARK: mark},
+            start_new_session=True,
+        ) as shell:
+            try:
+                errors = shell.communicate(timeout=_START_UP_SECONDS)[1]
+            except subprocess.TimeoutExpired:
+                os.killpg(shell.pid, signal.SIGKILL)
+                errors = b"it timed out"
+        if commit(folder):
+            return
+    raise OSError(f"bash could not save its state in {folder}: {os.fsdecode(errors)}")
+
+
+def _bash() -> str:
+    return shutil.which("bash") or "/bin/bash"
+
+
+def _state(folder: str) -> str:
+    return os.path.join(folder, "state")
+
+
+def _directory(folder: str) -> str:
+    return os.path.join(folder, "directory")

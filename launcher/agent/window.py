@@ -1,0 +1,122 @@
+"""The keeper of a window: one long-lived bash that runs queued commands in turn.
+
+The shell saves its state after each command. When it exits or has to be killed, the next command
+gets a new shell in that state.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from shlex import quote
+from typing import Any
+
+from . import processes, shell
+from .keepers import Keeper
+from .state import load, save
+
+_DONE = b"gpulaunch-done "
+_TIME_OUT_GRACE_SECONDS = 2
+
+
+def main(keeper: Keeper, argument: str) -> None:
+    number, queue = map(int, argument.split(","))
+    _Window(keeper, number, queue).serve()
+
+
+class _Window:
+    def __init__(self, keeper: Keeper, number: int, queue: int) -> None:
+        self.keeper = keeper
+        self.state = keeper.state
+        self.folder = keeper.state.window(number)
+        self.queue = queue
+        self.unread = b""
+        self.waiting: list[dict[str, Any]] = []
+        self.running: dict[str, Any] | None = None
+        self.bash: subprocess.Popen[bytes] | None = None
+        self.earlier: set[int] = set()  # What earlier commands left in the background.
+        self.replies, self.reply_end = os.pipe()
+
+    def serve(self) -> None:
+        if not shell.has_state(self.folder):
+            shell.read_start_up_files(self.folder, self.keeper.mark)
+        while not self.keeper.asked_to_stop:
+            ready = self.keeper.wait([self.queue, self.replies], self._seconds_to_deadline())
+            if self.queue in ready:
+                self._accept()
+            if self.replies in ready:
+                self._read_reply()
+            self._reap()
+            self._expire()
+            if self.waiting and not self.running:
+                self._run(self.waiting.pop(0))
+        self.keeper.end_processes()
+        processes.reap()
+
+    def _accept(self) -> None:
+        *names, self.unread = (self.unread + os.read(self.queue, 65536)).split(b"\n")
+        for name in map(bytes.decode, names):
+            request = load(self.state.command(name, "request"))
+            os.remove(self.state.command(name, "request"))
+            seconds = request["seconds"]
+            deadline = None if seconds is None else time.monotonic() + seconds
+            self.waiting.append({**request, "name": name, "deadline": deadline})
+
+    def _run(self, command: dict[str, Any]) -> None:
+        saving = shell.save_command(self.folder)
+        if not self.bash:
+            self.bash = shell.start(self.folder, self.keeper.mark, self.reply_end)
+            shell.tell(self.bash, f"builtin trap {quote(saving)} EXIT\n")
+        if command["deadline"] is not None:
+            self.earlier = processes.children(os.getpid()) | processes.children(self.bash.pid)
+            self.earlier.discard(self.bash.pid)
+        self.running = command
+        errors = self.state.command(command["name"], "errors") if command["split"] else None
+        # Separate lines, because an error in an expansion abandons the rest of its own line.
+        shell.tell(
+            self.bash,
+            shell.evaluate(command["text"], command["output"], errors)
+            + f"__gpulaunch_status=$?; {saving}\n"
+            + f'builtin echo "{_DONE.decode()}$__gpulaunch_status {command["name"]}"\n',
+        )
+
+    def _read_reply(self) -> None:
+        for line in os.read(self.replies, 65536).splitlines():
+            code, _, name = line.rpartition(_DONE)[2].partition(b" ")
+            if self.running and name == self.running["name"].encode():
+                self._finish({"code": int(code)})
+
+    def _reap(self) -> None:
+        ended = processes.reap()
+        if self.bash and self.bash.pid in ended:
+            code = self.bash.returncode = ended[self.bash.pid]
+            self.bash = None
+            self._finish({"code": code})
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        timed_out = {"code": 128 + signal.SIGTERM, "timed_out": True}
+        for command in [c for c in self.waiting if c["deadline"] and c["deadline"] <= now]:
+            self.waiting.remove(command)
+            save(self.state.command(command["name"], "status"), timed_out)
+        if self.bash and self.running and (self.running["deadline"] or now + 1) <= now:
+            # The shell is told first, or it would go on to the command's next step.
+            processes.send([self.bash.pid], signal.SIGTERM)
+            processes.end(
+                lambda: processes.descendants([os.getpid()], spare=self.earlier),
+                _TIME_OUT_GRACE_SECONDS,
+            )
+            self.bash = None
+            self._finish(timed_out)
+
+    def _finish(self, status: dict[str, Any]) -> None:
+        shell.commit(self.folder)
+        if self.running:
+            save(self.state.command(self.running["name"], "status"), status)
+        self.running = None
+
+    def _seconds_to_deadline(self) -> float | None:
+        deadlines = [c["deadline"] for c in [self.running, *self.waiting] if c and c["deadline"]]
+        return min(max(0, min(deadlines) - time.monotonic()), 3600) if deadlines else None
