@@ -1,0 +1,70 @@
+"""What can go wrong, and the exit status that each kind gives."""
+
+from collections.abc import Iterable, Mapping
+
+
+class GpulaunchError(RuntimeError):
+    """The launcher, the cloud or a machine failed. Lines after the first give detail and advice."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, *details: str) -> None:
+        lines = [line for detail in details for line in detail.split("\n") if detail]
+        super().__init__("\n  ".join([message, *lines]))
+
+
+class UsageError(GpulaunchError, ValueError):
+    """The input is wrong."""
+
+    exit_status = 2
+
+
+class MachineError(GpulaunchError):
+    """A machine cannot be reached, or lost a command."""
+
+
+class CommandError(GpulaunchError):
+    """The user's command ended with a status other than 0."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, *details: str, status: int = 1, output: str = "") -> None:
+        super().__init__(message, *details)
+        self.status = status
+        self.output = output
+
+
+class CommandTimeout(CommandError, TimeoutError):
+    """The user's command did not end in the time allowed."""
+
+
+class RunCancelled(GpulaunchError):
+    """The run was cancelled before it ended."""
+
+    exit_status = 130
+
+
+class JobError(GpulaunchError):
+    """Something failed on some of a job's tasks. `failures` has the error of each, by index."""
+
+    def __init__(self, message: str, failures: Mapping[int, Exception] | None = None) -> None:
+        super().__init__(message)
+        self.failures = dict(failures or {})
+        self.exit_status = max(map(exit_status, self.failures.values()), default=3)
+
+
+def exit_status(error: BaseException) -> int:
+    return error.exit_status if isinstance(error, GpulaunchError) else 3
+
+
+def machines_text(indexes: Iterable[int]) -> str:
+    """For example "machine 3" or "machines 0-2, 5"."""
+    ordered = sorted(indexes)
+    spans: list[list[int]] = []
+    for index in ordered:
+        if spans and spans[-1][1] == index - 1:
+            spans[-1][1] = index
+        else:
+            spans.append([index, index])
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
+    return f"machine{'s' * (len(ordered) > 1)} {text}"

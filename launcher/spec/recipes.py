@@ -1,0 +1,68 @@
+"""Recipes: functions that return the spec of a ready-made run."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..errors import UsageError
+from . import schedule as schedules
+from .run import RunSpec
+from .schedule import Schedule
+from .settings import Settings, run_spec
+from .units import count_text
+
+TRAINER = "gpulaunch_training.imagenet"
+
+
+def imagenet(
+    settings: Settings,
+    workers: int,
+    *,
+    schedule: str | None = None,
+    epochs: int | None = None,
+    arch: str | None = None,
+    synthetic_data: bool = False,
+    extra: Sequence[str] = (),
+) -> RunSpec:
+    """ResNet training on `workers` workers. With no data it trains on generated pictures."""
+    if synthetic_data and "data" in settings:
+        raise UsageError("--data and --synthetic-data exclude each other")
+    is_sample = not synthetic_data and "data" not in settings
+    name = schedule or (schedules.SAMPLE if is_sample else None)
+    chosen = schedules.load(name) if name else schedules.nearest(workers)
+    source = (
+        "--sample-data" if is_sample else "--synthetic-data" if synthetic_data else "{data_dir}"
+    )
+    command = [
+        *("-m", TRAINER, source),
+        *("--arch", arch or chosen.arch or "resnet50"),
+        *("--init-bn0", "--no-bn-wd"),
+        *(("--epochs", str(epochs)) if epochs else ()),
+        *("--schedule-workers", str(chosen.workers)),
+        *("--phases", json.dumps(chosen.phases, separators=(",", ":"))),
+        *extra,
+    ]
+    spec = run_spec({"name": "imagenet", **settings, "command": command})
+    notes = tuple(_notes(chosen, workers, is_sample))
+    return replace(spec, workdir=None, modules=("torch", "numpy", "PIL"), notes=notes)
+
+
+def _notes(schedule: Schedule, workers: int, is_sample: bool) -> Iterator[str]:
+    if is_sample:
+        yield "No --data: training on a small set of generated pictures, not on ImageNet."
+    if workers == schedule.workers:
+        yield f"Schedule: {schedule.name}."
+        return
+    low, high = (schedule.workers * pick(schedule.batches) for pick in (min, max))
+    passes = math.ceil(schedule.workers / workers)
+    yield (
+        f"Schedule: {schedule.name}, written for {count_text(schedule.workers, 'worker')}. "
+        f"This run has {workers}, and keeps its global batch "
+        f"({low if low == high else f'{low} to {high}'}) "
+        + (
+            f"by accumulating gradients over {passes} passes."
+            if passes > 1
+            else "by giving each worker a smaller share."
+        )
+    )

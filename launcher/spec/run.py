@@ -1,0 +1,76 @@
+"""A run as the user asked for it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import UsageError
+from .command import Command
+
+LAUNCHERS = ("torchrun", "launch", "mpirun", "none")
+NCCL_PRESETS = ("default", "rings", "simple-rings", "efa-2019")
+MOST_MACHINES = 1024
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    name: str
+    command: Command
+    cloud: str = "local"
+    machines: int | None = None  # None: all of the job's machines, or one for a new job.
+    workdir: str | None = None  # None: sync nothing.
+    setup: str = ""
+    skip_setup: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+    secret: tuple[str, ...] = ()  # Names only. The values stay in the launcher's environment.
+    data: str | None = None
+    collect: tuple[str, ...] = ()
+    launcher: str = "torchrun"
+    nproc_per_node: int | None = None
+    nccl_preset: str = "default"
+    sync_limit: int = 10**9
+    collect_limit: int = 500 * 10**6
+    modules: tuple[str, ...] = ()  # What the command imports, to be checked before it starts.
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        for name in self.secret:
+            if name in self.env:
+                raise UsageError(f"{name} is given both as a variable and as a secret")
+        if self.launcher == "none" and (self.nproc_per_node or 1) > 1:
+            raise UsageError(
+                "--launcher none runs the command once a machine, so it takes no --nproc-per-node"
+            )
+        if self.launcher != "none" and self.command.is_launcher:
+            raise UsageError(
+                f"gpulaunch starts the workers itself, so leave {self.command.program[-1]} out",
+                "Give only the script and its arguments, or pass --launcher none.",
+            )
+        if self.data is None and any("{data_dir}" in word for word in self.command.arguments):
+            raise UsageError("the command uses {data_dir}, but there is no --data")
+
+    @classmethod
+    def from_record(cls, fields: Mapping[str, Any]) -> "RunSpec":
+        plain: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
+        }
+        command = Command(*(tuple(fields["command"][part]) for part in ("program", "arguments")))
+        return cls(**{**plain, "command": command})
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} cannot be a name",
+            "Use up to 100 letters, digits, '.', '_' and '-', starting with a letter or a digit.",
+        )
+    return name
+
+
+def name_from(text: str) -> str:
+    """The nearest valid name."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:100] or "job"

@@ -1,0 +1,174 @@
+"""Settings from flags, variables, the job file and the user's config, merged in that order."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from .. import store
+from ..errors import UsageError
+from . import command, document, units
+from .document import Value
+from .run import LAUNCHERS, MOST_MACHINES, NCCL_PRESETS, RunSpec, check_name, name_from
+from .text import unix_lines
+
+CLOUDS = ("local",)
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# The launcher owns the first kind, and bash will not assign to the second.
+_RESERVED = re.compile(
+    r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|GPULAUNCH_\w+"
+    r"|E?UID|PPID|SHELLOPTS|BASHOPTS|BASH_VERSINFO"
+)
+_SYNONYMS = {
+    **dict.fromkeys(("num_nodes", "nodes", "nnodes", "num_tasks", "num_machines"), "machines"),
+    **dict.fromkeys(("run", "cmd", "script", "entrypoint", "args"), "command"),
+    **dict.fromkeys(("install_script", "install"), "setup"),
+    **dict.fromkeys(("envs", "environment"), "env"),
+    **dict.fromkeys(("working_dir", "cwd"), "workdir"),
+}
+
+Settings = dict[str, Any]
+
+
+def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Settings:
+    """Every setting that is set anywhere, parsed. `env`, `secret` and `collect` add up."""
+    layers = []
+    config = store.home() / "config.yaml"
+    if config.exists():
+        layers.append(_read(config, [key for key in _PARSERS if key not in ("name", "command")]))
+    if job_file:
+        layers.append(_read(job_file, list(_PARSERS)))
+    if cloud := os.environ.get("GPULAUNCH_CLOUD"):
+        layers.append({"cloud": Value(cloud, "GPULAUNCH_CLOUD")})
+    layers.append(dict(given))
+
+    settings: Settings = {}
+    for key, parser in _PARSERS.items():
+        values = [layer[key] for layer in layers if key in layer]
+        if key == "env":
+            settings[key] = {name: text for value in values for name, text in parser(value).items()}
+        elif key in ("secret", "collect"):
+            settings[key] = tuple(dict.fromkeys(item for value in values for item in parser(value)))
+        elif values:
+            settings[key] = parser(values[-1])
+    return settings
+
+
+def arguments(**plain: Any) -> dict[str, Value]:
+    """A function's keyword arguments, for `resolve`. None means not given."""
+    return {key: Value.of(value, key) for key, value in plain.items() if value is not None}
+
+
+def run_spec(settings: Settings) -> RunSpec:
+    chosen = command.Command.parse(settings.get("command", ()))
+    known = {key.name: settings[key.name] for key in fields(RunSpec) if key.name in settings}
+    return RunSpec(**{"name": name_from(chosen.stem), **known, "command": chosen})
+
+
+def sync_limit() -> int:
+    limit: int = resolve({}).get("sync_limit", RunSpec.sync_limit)
+    return limit
+
+
+def variable_name(value: Value, name: str) -> str:
+    if not _VARIABLE.fullmatch(name):
+        raise value.error(
+            f"{name!r} cannot be the name of a variable",
+            "Use letters, digits and '_', and do not start with a digit.",
+        )
+    if _RESERVED.fullmatch(name):
+        raise value.error(f"{name} is set by gpulaunch or by the shell, and cannot be changed")
+    return name
+
+
+def _read(path: Path, keys: list[str]) -> dict[str, Value]:
+    return document.read(path).fields(keys, _SYNONYMS)
+
+
+def _name(value: Value) -> str:
+    try:
+        return check_name(value.text())
+    except UsageError as error:
+        raise value.error(str(error)) from None
+
+
+def _machines(text: str) -> int:
+    """N, or MIN:MAX. A cloud that can always give MAX does."""
+    counts = [units.whole(part, most=MOST_MACHINES) for part in text.split(":", 1)]
+    if counts != sorted(counts):
+        raise ValueError("expected MIN:MAX with the smaller number first")
+    return counts[-1]
+
+
+def _command(value: Value) -> list[str]:
+    if isinstance(value.content, list):
+        return [item.text() for item in value.content]
+    return value.parse(command.split)
+
+
+def _folder(value: Value) -> str:
+    if "://" in value.text():
+        raise value.error(f"expected a folder on this computer, not {value.text()!r}")
+    if not value.path().is_dir():
+        problem = "is not a folder" if value.path().exists() else "does not exist"
+        raise value.error(f"{value.path()} {problem}")
+    return str(value.path().resolve())
+
+
+def _setup(value: Value) -> str:
+    return unix_lines("\n".join(item.text() for item in value.items()))
+
+
+def _env(value: Value) -> dict[str, str]:
+    if isinstance(value.content, dict):
+        for name, item in value.content.items():
+            if name in _PARSERS:
+                raise item.error("this key is indented under 'env'", "Move it to the margin.")
+        return {variable_name(item, name): item.text() for name, item in value.content.items()}
+    env = {}
+    for item in value.items():
+        name, equals, text = item.text().partition("=")
+        if not equals:
+            raise item.error(
+                "expected NAME=VALUE", "To pass on a variable of this computer, use --secret NAME."
+            )
+        env[variable_name(item, name)] = text
+    return env
+
+
+def _secrets(value: Value) -> list[str]:
+    # No message here repeats what was written, since it may be the secret itself.
+    if not all(_VARIABLE.fullmatch(item.text()) for item in value.items()):
+        raise value.error(
+            "expected only the name of a variable", "Export the value, then give its name."
+        )
+    return [variable_name(item, item.text()) for item in value.items()]
+
+
+def _paths(value: Value) -> list[str]:
+    if not all(item.text() for item in value.items()):
+        raise value.error("expected a path, not empty text")
+    return [item.text() for item in value.items()]
+
+
+_PARSERS: dict[str, Callable[[Value], Any]] = {
+    "name": _name,
+    "command": _command,
+    "cloud": lambda value: value.choice(CLOUDS),
+    "machines": lambda value: value.parse(_machines),
+    "workdir": _folder,
+    "setup": _setup,
+    "skip_setup": lambda value: value.parse(units.switch),
+    "env": _env,
+    "secret": _secrets,
+    "data": _folder,
+    "collect": _paths,
+    "launcher": lambda value: value.choice(LAUNCHERS),
+    "nproc_per_node": lambda value: value.parse(lambda text: units.whole(text, most=1024)),
+    "nccl_preset": lambda value: value.choice(NCCL_PRESETS),
+    "sync_limit": lambda value: value.parse(units.size),
+    "collect_limit": lambda value: value.parse(units.size),
+}
