@@ -1,0 +1,75 @@
+"""What must be on a machine before a run can start, and how to find out."""
+
+import os
+from collections.abc import Sequence
+
+from ..errors import UsageError
+from ..spec.run import RunSpec
+from . import shell
+
+# What a process holds once it has imported torch; a worker needs more.
+_TORCH_PROCESS_BYTES = 180 * 10**6
+_PACKAGES = {"PIL": "pillow"}
+_FIND_MODULES = """\
+import importlib.util, sys
+print("python", sys.executable)
+for name in sys.argv[1:]:
+    if not importlib.util.find_spec(name):
+        print("module", name)
+"""
+
+
+def modules(spec: RunSpec) -> list[str]:
+    own = ["torch"] if spec.launcher in ("torchrun", "launch") else []
+    return list(dict.fromkeys([*own, *spec.modules]))
+
+
+def programs(spec: RunSpec) -> list[str]:
+    """Those that are looked up on PATH."""
+    wanted = ["python", spec.command.program[0], *(["mpirun"] if spec.launcher == "mpirun" else [])]
+    return [name for name in dict.fromkeys(wanted) if os.sep not in name]
+
+
+def memory(spec: RunSpec, workers: Sequence[int]) -> int:
+    """The least that the run's processes take, on all machines together."""
+    launchers = len(workers) if spec.launcher in ("torchrun", "launch") else 0
+    return _TORCH_PROCESS_BYTES * (launchers + sum(workers)) if "torch" in modules(spec) else 0
+
+
+def probe(spec: RunSpec, directory: str) -> str:
+    """Shell text that prints a line for each thing that is missing, for `check_report`."""
+    search_paths = {name: spec.env[name] for name in ("PATH", "PYTHONPATH") if name in spec.env}
+    lines = [f"cd {shell.quote(directory)}", *shell.exports(search_paths)]
+    for name in map(shell.quote, programs(spec)):
+        lines.append(f"type -P {name} >/dev/null || echo program {name}")
+    if spec.command.script and spec.command.script not in programs(spec):
+        script = shell.quote(spec.command.script)
+        lines.append(f"test -e {script} || echo file {script}")
+    if modules(spec):
+        lines.append(shell.join(["python", "-c", _FIND_MODULES, *modules(spec)]))
+    return "\n".join(lines)
+
+
+def check_report(report: str) -> None:
+    found: dict[str, list[str]] = {}
+    for line in report.splitlines():
+        kind, _, name = line.partition(" ")
+        found.setdefault(kind, []).append(name)
+    if "program" in found:
+        raise UsageError(f"there is no program called {' or '.join(found['program'])} on PATH")
+    if "file" in found:
+        raise UsageError(
+            f"there is no {found['file'][0]} in the working folder", "Sync or upload it first."
+        )
+    if "module" in found:
+        raise missing_modules(found["python"][0], found["module"])
+
+
+def missing_modules(python: str, missing: Sequence[str]) -> UsageError:
+    packages = [_PACKAGES.get(name, name) for name in missing]
+    if "torch" in missing:
+        packages = ["torch", "numpy", "pillow", "tensorboard"]
+    return UsageError(
+        f"the machines' Python, {python}, lacks {', '.join(missing)}",
+        f"Install with: {shell.join([python, '-m', 'pip', 'install', *packages])}",
+    )
