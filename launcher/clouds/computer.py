@@ -1,0 +1,56 @@
+"""What this computer has to share out among local machines."""
+
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import GpulaunchError
+
+_NVIDIA_SMI_SECONDS = 20
+
+
+def gpus() -> list[str]:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen in ("", "-1"):
+        return []
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "--list-gpus"], capture_output=True, timeout=_NVIDIA_SMI_SECONDS
+        )
+    except OSError:
+        return []
+    except subprocess.TimeoutExpired:
+        raise GpulaunchError(
+            f"nvidia-smi did not answer within {_NVIDIA_SMI_SECONDS} s",
+            "To run on the CPU, set CUDA_VISIBLE_DEVICES to empty text.",
+        ) from None
+    count = sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+    if chosen is None or not count:
+        return [str(index) for index in range(count)]
+    names = []
+    for name in map(str.strip, chosen.split(",")):
+        # Like CUDA, stop at the first entry that names no GPU.
+        if not (name.startswith(("GPU-", "MIG-")) or (name.isdigit() and int(name) < count)):
+            break
+        names.append(name)
+    return names
+
+
+def cpus() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # "max" stands for no limit.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(count or 1, quota // period))
+    return count or 1
+
+
+def free_memory() -> int:
+    """Bytes that new processes can have. Where that is unknown, all of the memory."""
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, IndexError):
+        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free

@@ -1,0 +1,17 @@
+"""The clouds by name. Each is imported only when it is used."""
+
+from ..errors import UsageError
+from ..spec.settings import CLOUDS
+from .base import Cloud
+
+
+def get(name: str) -> Cloud:
+    if name == "local":
+        from .local import LocalCloud
+
+        return LocalCloud()
+    raise UsageError(f"there is no cloud called {name!r}", f"The clouds are: {', '.join(CLOUDS)}.")
+
+
+def every() -> list[Cloud]:
+    return [get(name) for name in CLOUDS]

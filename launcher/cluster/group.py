@@ -1,0 +1,88 @@
+"""A group of tasks that are told the same thing at once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from .link import Link
+from .logdir import logdir
+from .parallel import on_all
+from .task import AnyPath, Task, selection_for
+
+
+class TaskGroup:
+    """Each method is the task's, on all tasks at once, and returns their results in order.
+
+    It waits for all of them, and then raises JobError if any failed.
+    """
+
+    def __init__(self, links: Sequence[Link], run_name: str = "") -> None:
+        self.name = links[0].machine.job
+        self._links = list(links)
+        self._run_name = run_name or self.name
+        self.tasks = [Task(link, f"{link.index}.{self.name}", self._run_name) for link in links]
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name} with {len(self.tasks)} task(s)>"
+
+    def run(
+        self,
+        cmd: str | Sequence[str],
+        sudo: bool = False,
+        non_blocking: bool = False,
+        ignore_errors: bool = False,
+        max_wait_sec: float | None = None,
+        check_interval: float | None = None,
+        stream_output: bool = False,
+        sanitized: bool = False,
+        return_output: bool = True,
+    ) -> list[str]:
+        return on_all(
+            self.tasks,
+            lambda task: task.run(
+                cmd,
+                sudo=sudo,
+                non_blocking=non_blocking,
+                ignore_errors=ignore_errors,
+                max_wait_sec=max_wait_sec,
+                stream_output=stream_output,
+                sanitized=sanitized,
+            ),
+        )
+
+    def run_with_output(
+        self, cmd: str | Sequence[str], *, ignore_errors: bool = False
+    ) -> list[tuple[str, str]]:
+        return on_all(self.tasks, lambda t: t.run_with_output(cmd, ignore_errors=ignore_errors))
+
+    def join(self, ignore_errors: bool = False, *, max_wait_sec: float | None = None) -> list[int]:
+        return on_all(self.tasks, lambda task: task.join(ignore_errors, max_wait_sec=max_wait_sec))
+
+    def switch_window(self, window_id: int) -> None:
+        for task in self.tasks:
+            task.switch_window(window_id)
+
+    def propagate_env(self, names: Sequence[str], sanitized: bool = True) -> None:
+        on_all(self.tasks, lambda task: task.propagate_env(names, sanitized))
+
+    def upload(
+        self, local_fn: AnyPath, remote_fn: AnyPath = "", dont_overwrite: bool = False
+    ) -> None:
+        on_all(self.tasks, lambda task: task.upload(local_fn, remote_fn, dont_overwrite))
+
+    def rsync(self, local_fn: AnyPath, remote_fn: AnyPath = "", exclude_git: bool = False) -> None:
+        on_all(self.tasks, lambda task: task.rsync(local_fn, remote_fn, exclude_git))
+
+    def sync(self, local_dir: AnyPath = ".", remote_dir: AnyPath | None = None) -> None:
+        selection = selection_for(local_dir)
+        on_all(self.tasks, lambda task: task._sync(selection, remote_dir))
+
+    def write(self, remote_fn: AnyPath, contents: str | bytes) -> None:
+        on_all(self.tasks, lambda task: task.write(remote_fn, contents))
+
+    def read(self, remote_fn: AnyPath) -> list[str]:
+        return on_all(self.tasks, lambda task: task.read(remote_fn))
+
+    @cached_property
+    def logdir(self) -> str:
+        """A new folder for this launch, with the same path on every task."""
+        return logdir(self._links, self._run_name)

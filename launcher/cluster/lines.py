@@ -1,0 +1,54 @@
+"""From the bytes that a program writes to lines that are safe to show."""
+
+import codecs
+import re
+
+LONGEST_LINE = 1 << 20
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Lines:
+    """Of a line that redraws itself with carriage returns, only the last state is kept."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._open = ""
+
+    def feed(self, data: bytes) -> list[str]:
+        """The lines that `data` completes. One that is too long comes in parts."""
+        *done, rest = (self._open + self._decoder.decode(data)).split("\n")
+        self._open = "\r" * ("\r" in rest) + _last_state(rest) + "\r" * rest.endswith("\r")
+        if len(self._open) > LONGEST_LINE:
+            done.append(self._open)
+            self._open = ""
+        return [printable(_last_state(line)) for line in done]
+
+    def finish(self) -> list[str]:
+        """The last line, if it had no line end."""
+        self._open += self._decoder.decode(b"", final=True)
+        return self.feed(b"\n") if self._open else []
+
+    @property
+    def progress(self) -> str:
+        """The present state of a line that is redrawing itself."""
+        return printable(_last_state(self._open)) if "\r" in self._open else ""
+
+
+def printable(text: str) -> str:
+    """Colours and cursor moves go; other control characters are spelt out."""
+    if text.isprintable():
+        return text
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", _ESCAPE_SEQUENCE.sub("", text))
+
+
+def last_lines(data: bytes, count: int = 20) -> str:
+    """The end of a command's output, quoted for an error message."""
+    splitter = Lines()
+    lines = [*splitter.feed(data[-65536:]), *splitter.finish()]
+    return "\n".join(f"| {line[:500]}" for line in lines[-count:])
+
+
+def _last_state(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]

@@ -1,0 +1,54 @@
+"""Doing one thing on all machines at once, and reporting every failure."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from ..errors import CommandError, JobError, UsageError, machines_text
+
+
+class _Indexed(Protocol):
+    @property
+    def index(self) -> int: ...
+
+
+M = TypeVar("M", bound=_Indexed)
+T = TypeVar("T")
+
+
+def on_all(members: Sequence[M], action: Callable[[M], T]) -> list[T]:
+    """The results in order. Waits for all, then raises JobError if any failed."""
+    results: dict[int, T] = {}
+    failures: dict[int, Exception] = {}
+
+    def act(member: M) -> None:
+        try:
+            results[member.index] = action(member)
+        except Exception as error:
+            failures[member.index] = error
+
+    # Daemon threads, unlike a pool's, do not hold up an interrupted program's exit.
+    threads = [threading.Thread(target=act, args=[member], daemon=True) for member in members]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if not failures:
+        return [results[member.index] for member in members]
+    first = failures[min(failures)]
+    if isinstance(first, UsageError) and {str(error) for error in failures.values()} == {
+        str(first)
+    }:
+        raise first
+    raise combine(failures) from first
+
+
+def combine(failures: Mapping[int, Exception]) -> JobError:
+    """One error in which machines that failed in the same way are named together."""
+    groups: dict[str, list[int]] = {}
+    for index, error in sorted(failures.items()):
+        # A command's output names its own machine and the time; its first line says what failed.
+        same = str(error).split("\n")[0] if isinstance(error, CommandError) else str(error)
+        groups.setdefault(same, []).append(index)
+    parts = [f"{machines_text(group)}: {failures[group[0]]}" for group in groups.values()]
+    return JobError("\n".join(parts), dict(sorted(failures.items())))

@@ -1,0 +1,57 @@
+"""Set-up scripts: they stop at the first error, and are skipped until they change."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ..plan import shell
+from . import commands
+from .link import Link
+
+
+class Setup:
+    """One script on one machine. Each `kind` of script is remembered separately."""
+
+    def __init__(
+        self, link: Link, kind: str, script: str, directory: str, env: Mapping[str, str]
+    ) -> None:
+        self._link = link
+        self._script = script
+        self._directory = directory
+        self._env = env
+        self._file = f"{link.facts.state}/{kind}.sh"
+        self._marker = f"{link.facts.state}/{kind}.done"
+        self._digest = hashlib.sha256(json.dumps([script, sorted(env.items())]).encode()).digest()
+
+    def is_done(self) -> bool:
+        with suppress(FileNotFoundError):
+            return self._link.read(self._marker) == self._digest
+        return False
+
+    def stage(self) -> str:
+        """Put the script on the machine. Returns the shell text that runs it."""
+        self._link.call("remove", paths=[self._marker])
+        self._link.write(self._file, self._script.encode(errors="surrogateescape"), private=True)
+        file = shell.quote(self._file)
+        return "\n".join(
+            [
+                f"cd {shell.quote(self._directory)} || exit",
+                *shell.exports(self._env),
+                f"trap {shell.quote(f'__gpulaunch_stopped {file}')} ERR",
+                "set -eE -o pipefail",
+                f"source {file}",
+            ]
+        )
+
+    def mark_done(self) -> None:
+        self._link.write(self._marker, self._digest)
+
+
+def install(link: Link, script: str) -> None:
+    """Run a job's install script in its home folder, unless it has been run."""
+    setup = Setup(link, "install", script, link.facts.home, {})
+    if script.strip() and not setup.is_done():
+        ending, output = commands.run_aside(link, setup.stage())
+        ending.check("the install script", output)
+        setup.mark_done()
