@@ -1,0 +1,175 @@
+"""The Python interface: jobs, tasks and runs."""
+
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .clouds import registry
+from .clouds.base import Request
+from .cluster import machines
+from .cluster.group import TaskGroup
+from .cluster.link import Link
+from .cluster.parallel import on_all
+from .cluster.setup import install
+from .cluster.task import AnyPath, Task, log
+from .errors import UsageError
+from .runs import planning
+from .runs import run as runs
+from .runs.run import Run
+from .spec import settings, units
+from .spec.document import Value
+from .spec.run import MOST_MACHINES, check_name, name_from
+from .spec.text import unix_lines
+
+
+class Job(TaskGroup):
+    """A named, ordered set of tasks. It outlives the process that made it."""
+
+    def launch(
+        self,
+        command: str | Sequence[str],
+        *,
+        workdir: AnyPath | None = None,
+        setup: str | None = None,
+        env: Mapping[str, str] | None = None,
+        secret: Sequence[str] | None = None,
+        data: AnyPath | None = None,
+        collect: Sequence[str] | None = None,
+        launcher: str | None = None,
+        nproc_per_node: int | None = None,
+        nccl_preset: str | None = None,
+        output: AnyPath | None = None,
+        resume: bool | None = None,
+    ) -> Run:
+        """Start a supervised run, as `gpulaunch run` does, and return at once.
+
+        The workers start with the current window's variables, and in its directory, unless a
+        `workdir` is given to sync. `resume=False` starts over after an unfinished run.
+        """
+        given = settings.arguments(
+            name=self.name,
+            cloud=self._links[0].cloud.name,
+            machines=len(self._links),
+            command=command,
+            workdir=workdir,
+            setup=setup,
+            env=env,
+            secret=secret,
+            data=data,
+            collect=collect,
+            launcher=launcher,
+            nproc_per_node=nproc_per_node,
+            nccl_preset=nccl_preset,
+        )
+        spec = settings.run_spec(settings.resolve(given))
+        window, directories = self.tasks[0]._window, []
+        if not self._all_links():
+            raise UsageError(f"the job {self.name} has been released")
+        resume_from = runs.checkpoints_to_resume(self.name, resume)
+        if workdir is None:
+            spec = replace(spec, workdir=None)
+            directories = on_all(self._links, lambda link: link.call("directory", window=window))
+        plan = planning.plan(spec, None if output is None else Path(output), directories)
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+        return runs.start(plan, resume_from=resume_from, window=window)
+
+    def stop(self) -> None:
+        """Cancel the job's run, end all processes and keep the files, for `make_job` to reuse."""
+        if self._all_links():
+            runs.cancel_live(self.name)
+        if links := self._all_links():
+            machines.stop(links)
+
+    def kill(self) -> None:
+        """Cancel the job's run, and release all of its machines for good."""
+        if self._all_links():
+            runs.cancel_live(self.name)
+        if links := self._all_links():
+            for line in runs.left_behind(self.name, links[0].machine.job_id):
+                log.warning("releasing a result that was not collected: %s", line)
+            machines.release(links)
+
+    def _all_links(self) -> list[Link]:
+        """The job's machines as they are now, with any beyond those that this object uses."""
+        first = self._links[0]
+        found = machines.find(self.name, first.cloud.name)
+        return [link for link in found if link.machine.job_id == first.machine.job_id]
+
+
+def make_job(
+    name: str = "",
+    run_name: str = "",
+    num_tasks: int = 1,
+    install_script: str = "",
+    instance_type: str = "",
+    image_name: str = "",
+    *,
+    skip_setup: bool = False,
+    disk_size: int | None = None,
+    spot: bool = False,
+    cloud: str | None = None,
+) -> Job:
+    """Make a job, or reuse the one with this name. Returns when all tasks accept commands.
+
+    A job that is reused keeps its files and gets new shells; what ran in the old ones is ended.
+    `skip_setup` keeps the shells as they are and skips the install script.
+    """
+    count = Value.of(num_tasks, "num_tasks").parse(lambda n: units.whole(n, most=MOST_MACHINES))
+    name = check_name(name or _unnamed("job"))
+    check_name(run_name or name)
+    provider = registry.get(settings.resolve(settings.arguments(cloud=cloud)).get("cloud", "local"))
+    request = Request(count, instance_type, image_name, disk_size, spot)
+    links = machines.bring_up(provider, name, request)
+    if not skip_setup:
+        on_all(links, lambda link: link.call("close_windows"))
+        on_all(links, lambda link: install(link, unix_lines(install_script)))
+    return Job(links, run_name)
+
+
+def make_task(
+    name: str = "",
+    run_name: str = "",
+    install_script: str = "",
+    instance_type: str = "",
+    image_name: str = "",
+    disk_size: int | None = None,
+    *,
+    spot: bool = False,
+    skip_setup: bool = False,
+    cloud: str | None = None,
+) -> Task:
+    """The only task of a job with this name."""
+    job = make_job(
+        name or _unnamed("task"),
+        run_name,
+        1,
+        install_script,
+        instance_type,
+        image_name,
+        skip_setup=skip_setup,
+        disk_size=disk_size,
+        spot=spot,
+        cloud=cloud,
+    )
+    job.tasks[0].name = job.name
+    return job.tasks[0]
+
+
+def get_job(name: str, *, cloud: str | None = None) -> Job:
+    """Find a job again, with its shells and their commands as they are."""
+    return Job(machines.require(name, cloud))
+
+
+_unnamed_counts = {"job": itertools.count(), "task": itertools.count()}
+
+
+def _unnamed(kind: str) -> str:
+    """A name that is the same each time a script is run, so that it finds its machines again."""
+    script = os.path.abspath(sys.argv[0])
+    digest = hashlib.sha256(os.fsencode(script)).hexdigest()[:5]
+    return f"{name_from(Path(script).stem)[:60]}-{kind}-{next(_unnamed_counts[kind])}-{digest}"

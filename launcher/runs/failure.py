@@ -1,0 +1,68 @@
+"""Saying which worker failed, and how."""
+
+import os
+import re
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cluster.lines import last_lines
+from ..errors import CommandError
+from ..spec.units import count_text
+from .journal import Source
+
+# What a worker reports when it is another that died.
+_LOST_A_PEER = re.compile(
+    rb"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
+    rb"|DistNetworkError|gloo/transport"
+)
+
+
+@dataclass(frozen=True)
+class Exit:
+    source: Source
+    code: int  # Negative for a signal.
+    was_stopped: bool  # It had been sent a signal to stop.
+    time: float  # By this computer's clock.
+
+
+def worker_error(exits: Sequence[Exit], logs: Path) -> CommandError | None:
+    """The first failure that was not caused by another, if any worker failed by itself."""
+    tails = {end: tail(end.source, logs) for end in exits if end.code}
+    # A worker can be stopped between printing its traceback and exiting.
+    failed = [end for end, text in tails.items() if not end.was_stopped or _has_raised(text)]
+    if not failed:
+        return None
+    first = min(failed, key=lambda end: (bool(_LOST_A_PEER.search(tails[end])), end.time))
+    others = len(failed) - 1
+    return CommandError(
+        f"rank {first.source.rank} on machine {first.source.machine} {_how(first)}",
+        last_lines(tails[first]),
+        f"{count_text(others, 'other rank')} failed too." if others else "",
+        f"Its whole log: {first.source.path(logs)}",
+        status=first.code,
+    )
+
+
+def tail(source: Source, logs: Path) -> bytes:
+    with suppress(FileNotFoundError), source.path(logs).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+        return file.read()
+    return b""
+
+
+def _has_raised(log: bytes) -> bool:
+    last_line = log.rstrip().rpartition(b"\n")[2]
+    return b"Traceback (most" in log and bool(re.search(rb"\w(Error|Exception)\b", last_line))
+
+
+def _how(end: Exit) -> str:
+    if end.was_stopped:
+        return "raised an exception"
+    if end.code > 0:
+        return f"failed with status {end.code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-end.code).name}"
+    return f"was killed by signal {-end.code}"

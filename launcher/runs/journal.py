@@ -1,0 +1,128 @@
+"""What happened in a run, in order: the supervisor's messages, and how far each log had come.
+
+The journal is one JSON object a line. Log text stays in its own files; replaying the journal
+merges them in the order of arrival, for any number of readers, during the run or after it.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..cluster.lines import Lines
+from .record import Record
+
+SETUP, LAUNCHER, WORKER = "setup", "launcher", "worker"
+
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    machine: int
+    rank: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"m{self.machine} {self.kind if self.rank is None else f'r{self.rank}'}"
+
+    def path(self, logs: Path) -> Path:
+        if self.kind == SETUP:
+            return logs / "setup" / f"machine-{self.machine}.log"
+        name = LAUNCHER if self.rank is None else f"rank-{self.rank}"
+        return logs / "attempt-0" / f"machine-{self.machine}-{name}.log"
+
+
+@dataclass(frozen=True)
+class Message:
+    text: str
+    is_warning: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    source: Source
+    lines: list[str]
+    progress: str = ""  # A line that is redrawing itself, such as a progress bar.
+
+
+class Journal:
+    """The writing side, for the supervisor."""
+
+    def __init__(self, record: Record) -> None:
+        self._path = record.files.journal
+        self._logs = record.outputs.logs
+        self._writing = threading.Lock()
+        self._append("")  # Ends any line that a killed supervisor left half written.
+
+    def say(self, text: str) -> None:
+        self._append(json.dumps({"say": text}))
+
+    def warn(self, text: str) -> None:
+        self._append(json.dumps({"warn": text}))
+
+    def size(self, source: Source) -> int:
+        """How much of a log has been stored, which is where fetching goes on from."""
+        with suppress(FileNotFoundError):
+            size = source.path(self._logs).stat().st_size
+            self._note(source, size)
+            return size
+        return 0
+
+    def store(self, source: Source, data: bytes) -> None:
+        path = source.path(self._logs)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(data)
+            size = file.tell()
+        self._note(source, size)
+
+    def _note(self, source: Source, size: int) -> None:
+        self._append(json.dumps({"log": [source.kind, source.machine, source.rank], "end": size}))
+
+    def _append(self, line: str) -> None:
+        with self._writing, self._path.open("a") as file:
+            file.write(line + "\n")
+
+
+def replay(
+    record: Record, wanted: Callable[[Source], bool], is_live: Callable[[], bool] = lambda: False
+) -> Iterator[Message | Output]:
+    """Everything from the start, and then what is new for as long as `is_live()`."""
+    offsets: dict[Source, int] = {}
+    splitters: dict[Source, Lines] = {}
+    for entry in _entries(record.files.journal, is_live):
+        if "log" not in entry:
+            yield Message(entry.get("say") or entry["warn"], "warn" in entry)
+        elif wanted(source := Source(*entry["log"])):
+            splitter = splitters.setdefault(source, Lines())
+            with suppress(FileNotFoundError), source.path(record.outputs.logs).open("rb") as file:
+                file.seek(offsets.get(source, 0))
+                data = file.read(max(0, entry["end"] - file.tell()))
+                offsets[source] = file.tell()
+                yield Output(source, splitter.feed(data), splitter.progress)
+    for source, splitter in splitters.items():
+        yield Output(source, splitter.finish())
+
+
+def _entries(path: Path, is_live: Callable[[], bool]) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        line = b""
+        while True:
+            live = is_live()  # Asked first, so that nothing written before the end is missed.
+            while (line := line + file.readline()).endswith(b"\n"):
+                try:
+                    entry = json.loads(line)
+                except ValueError:
+                    entry = None
+                line = b""
+                if entry:
+                    yield entry
+            if not live:
+                return
+            time.sleep(_POLL_SECONDS)

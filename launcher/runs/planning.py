@@ -1,0 +1,187 @@
+"""Everything that can be checked and planned before a machine exists."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from .. import store
+from ..clouds import registry
+from ..clouds.base import Needs, Preview, Request
+from ..cluster import machines
+from ..errors import GpulaunchError, UsageError
+from ..plan import build, needs
+from ..plan.build import MachinePlan
+from ..remote.selection import RUNS_FOLDER, Selection, select
+from ..spec.command import Command
+from ..spec.run import RunSpec
+from . import record as records
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run as it would start now."""
+
+    spec: RunSpec
+    number: int
+    output: Path
+    is_new_job: bool
+    preview: Preview
+    selection: Selection | None
+    machines: list[MachinePlan]
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.preview.notes, *build.notes(self.spec, self.preview.machines)]
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.selection.warnings) if self.selection else []
+
+    def as_json(self) -> dict[str, Any]:
+        sync = self.selection and {
+            "from": str(self.selection.root),
+            "files": [entry.path for entry in self.selection.entries],
+            "bytes": self.selection.size,
+        }
+        return {
+            "name": self.spec.name,
+            "run": self.number,
+            "cloud": self.spec.cloud,
+            "new_job": self.is_new_job,
+            "requests": list(self.preview.requests),
+            "sync": sync,
+            "setup": "" if self.spec.skip_setup else self.spec.setup,
+            "secrets": list(self.spec.secret),
+            "data": self.spec.data,
+            "collect": list(self.spec.collect),
+            "launcher": self.spec.launcher,
+            "machines": [asdict(machine) for machine in self.machines],
+            "placeholders": {str(build.PORT): build.PORT.meaning},
+            "output": str(self.output),
+            "notes": self.notes,
+            "warnings": self.warnings,
+        }
+
+
+def preview(cloud: str, name: str, count: int | None) -> tuple[Preview, bool]:
+    """The machines that a run would use, and whether they have to be made."""
+    provider, request = registry.get(cloud), Request(count)
+    if existing := machines.reusable(provider, name, request):
+        return Preview([machine.facts for machine in existing]), False
+    return provider.preview(name, request), True
+
+
+def plan(spec: RunSpec, output: Path | None = None, directories: Sequence[str] = ()) -> Plan:
+    """Changes nothing. Raises UsageError for what is sure to fail.
+
+    Workers start in `directories`, one for each machine, or else in the synced folder.
+    """
+    seen, is_new_job = preview(spec.cloud, spec.name, spec.machines)
+    number = max(records.numbers(spec.name), default=0) + 1
+    while output is None and _default_output(spec.name, number).exists():
+        number += 1
+    output = _check_output(output or _default_output(spec.name, number))
+    selection = selection_for(spec, output)
+    if selection:
+        spec = replace(spec, command=_locate(spec, selection, is_new_job))
+    directories = directories or [machine.workdir for machine in seen.machines]
+    plans = build.machine_plans(spec, seen.machines, directories, number)
+    return Plan(spec, number, output, is_new_job, seen, selection, plans)
+
+
+def check_ready(planned: Plan) -> None:
+    """What a real run needs beyond a sound plan."""
+    spec = planned.spec
+    for name in spec.secret:
+        if name not in os.environ:
+            raise UsageError(f"the secret {name} is not set here", f"Export {name} first.")
+    memory = needs.memory(spec, [len(machine.ranks) for machine in planned.machines])
+    # Set-up, the user's variables and an older job's shell can all bring in what is missing here.
+    is_plain = planned.is_new_job and not spec.setup and not {"PATH", "PYTHONPATH"} & set(spec.env)
+    software = Needs(needs.modules(spec), needs.programs(spec)) if is_plain else Needs()
+    registry.get(spec.cloud).check(replace(software, memory=memory))
+
+
+def selection_for(spec: RunSpec, output: Path) -> Selection | None:
+    if spec.workdir is None:
+        return None
+    leave_out = [output, store.home(), *([Path(spec.data)] if spec.data else [])]
+    return select(Path(spec.workdir), spec.sync_limit, leave_out)
+
+
+def training_package() -> Path:
+    """The folder of gpulaunch_training, found without importing it."""
+    found = find_spec("gpulaunch_training")
+    if not found or not found.origin:
+        raise GpulaunchError("gpulaunch_training is missing", "Install gpulaunch again.")
+    return Path(found.origin).parent
+
+
+def _default_output(name: str, number: int) -> Path:
+    return Path(RUNS_FOLDER, name, str(number))
+
+
+def _check_output(output: Path) -> Path:
+    output = Path(os.path.abspath(os.path.expanduser(output)))
+    nearest = next(path for path in (output, *output.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(
+            f"cannot write results to {output}: {nearest} is not a folder that you can write to",
+            "Choose another place with --output.",
+        )
+    if nearest == output and any(output.iterdir()):
+        raise UsageError(f"--output: {output} is not empty", "Name a new or empty folder.")
+    return output
+
+
+def _locate(spec: RunSpec, selection: Selection, is_new_job: bool) -> Command:
+    """The command with its script named as the machines will find it."""
+    command, root = spec.command, selection.root
+    if command.script is None:
+        return command
+    script = Path(command.script)
+    if script.is_absolute():
+        script = script.parent.resolve() / script.name
+        if not script.is_relative_to(root):
+            if command.is_python and not script.exists() and is_new_job and not spec.setup:
+                raise UsageError(f"there is no script {command.script}")
+            return command
+    path = os.path.relpath(root / script, root)
+    synced = {entry.path for entry in selection.entries}
+    # The script may be below a synced link, or be a folder with a __main__.py.
+    is_sent = {path, f"{path}/__main__.py", *map(str, Path(path).parents)} & synced
+    is_program = not command.is_python and os.sep not in command.script
+    if not is_sent:
+        if is_program or not is_new_job or spec.setup:
+            return command  # The machines may have it; they are asked before the launch.
+        raise _not_synced(command.script, path, root)
+    if command.is_python:
+        name = path if script.is_absolute() else command.script
+        return replace(command, program=(*command.program[:-1], name))
+    if os.access(root / path, os.X_OK):
+        return replace(command, program=(f"./{path}",))
+    if path.endswith(".sh"):
+        return replace(command, program=("bash", path))
+    if is_program and shutil.which(path):
+        return command
+    raise UsageError(f"{command.script} is not executable", f"Run: chmod +x {command.script}")
+
+
+def _not_synced(script: str, path: str, root: Path) -> UsageError:
+    if path.startswith("../"):
+        return UsageError(
+            f"{script} is outside the synced folder, {root}", "Choose that folder with --workdir."
+        )
+    if (root / path).exists():
+        return UsageError(
+            f"{script} would not be sent to the machines",
+            "Take it out of .gitignore or .gpulaunchignore.",
+        )
+    return UsageError(
+        f"there is no {script} in {root}",
+        "The script's path starts at --workdir, the synced folder.",
+    )

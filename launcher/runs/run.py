@@ -1,0 +1,181 @@
+"""Starting a run, and the handle through which any process follows or cancels it."""
+
+import fcntl
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .. import store
+from ..cluster.link import new_name
+from ..cluster.task import echo
+from ..errors import CommandError, GpulaunchError, RunCancelled, UsageError
+from ..remote.selection import NO_SYNC_MARK
+from . import journal, planning
+from . import record as records
+from .journal import WORKER, Message, Output, Source
+from .planning import Plan
+from .record import SUCCEEDED, Record
+
+_ERRORS = {kind.exit_status: kind for kind in (CommandError, UsageError, RunCancelled)}
+
+
+class Run:
+    """A supervised run. It goes on, and is collected, whether or not anything waits for it."""
+
+    def __init__(self, record: Record) -> None:
+        self.name = record.name
+        self.number = record.number
+        self.output = Path(record.output)
+        self._files = record.files
+        self._pickups = 0
+
+    def __repr__(self) -> str:
+        return f"<Run {self.number} of {self.name}>"
+
+    @property
+    def state(self) -> str:
+        return self._files.load().state
+
+    def wait(self, *, stream_output: bool = False) -> "Run":
+        """Return when the results are in `output`. Raises if the run failed or was cancelled."""
+        for event in self._events(lambda source: stream_output and source.kind == WORKER):
+            if isinstance(event, Output):
+                echo(event.source.label, event.lines)
+        raise_for(self._files.load())
+        return self
+
+    def cancel(self) -> None:
+        """Stop the run, and return when its results have been collected. Does nothing if over."""
+        self._ask_to_cancel()
+        while self._is_live():
+            time.sleep(0.02)
+
+    def _ask_to_cancel(self) -> None:
+        self._files.cancel.touch()
+
+    def _events(self, wanted: Callable[[Source], bool]) -> Iterator[Message | Output]:
+        return journal.replay(self._files.load(), wanted, self._is_live)
+
+    def _is_live(self) -> bool:
+        """Whether the run is still going. If its supervisor was killed, a new one takes over."""
+        if self._files.is_supervised:
+            return True
+        if self._files.load().is_over:
+            return False
+        if self._pickups == 3:
+            raise GpulaunchError(
+                f"the supervisor of {self.name} keeps failing", f"See {self._files.supervisor_log}"
+            )
+        self._pickups += _supervise(self._files.load(), is_first=False)
+        return True
+
+
+def start(
+    plan: Plan, *, keep: bool = False, resume_from: Path | None = None, window: int = 0
+) -> Run:
+    spec = plan.spec
+    planning.check_ready(plan)
+    record = Record(
+        name=spec.name,
+        number=plan.number,
+        spec=spec,
+        output=str(plan.output),
+        directories=[machine.directory for machine in plan.machines],
+        workers=sum(len(machine.ranks) for machine in plan.machines),
+        token=new_name(),
+        keep=keep,
+        started=time.time(),
+        window=window,
+        resume_from=str(resume_from) if resume_from else None,
+    )
+    with store.lock(f"run-{spec.name}"):
+        last = refuse_if_live(spec.name)
+        if last and last.number >= plan.number:
+            raise UsageError(f"another run of {spec.name} was started at the same time")
+        plan.output.mkdir(parents=True, exist_ok=True)
+        (plan.output / NO_SYNC_MARK).touch()
+        record.files.folder.mkdir(parents=True, exist_ok=True)
+        record.files.journal.touch()
+        _supervise(record, is_first=True)
+    return Run(record)
+
+
+def refuse_if_live(name: str) -> Record | None:
+    """The name's last run, which must be over."""
+    last = records.latest(name)
+    if last and not last.is_over:
+        raise UsageError(
+            f"run {last.number} of {name} has not ended, and a job has one run at a time",
+            f"Follow it with `gpulaunch attach {name}`, end it with `gpulaunch cancel {name}`,",
+            "or choose another --name.",
+        )
+    return last
+
+
+def checkpoints_to_resume(name: str, resume: bool | None) -> Path | None:
+    """The folder to resume from. With no choice made, an unfinished run's is not passed over."""
+    last = refuse_if_live(name)
+    folder = _checkpoints(last) if last else None
+    if resume and not folder:
+        why = f"run {last.number} left no checkpoint in {last.output}" if last else "it has no runs"
+        raise UsageError(f"cannot resume {name}: {why}")
+    if resume is None and last and folder and last.state != SUCCEEDED:
+        raise Unfinished(
+            f"run {last.number} of {name} is unfinished, and has a checkpoint in {folder}",
+            "Pass --resume to go on from it, or --fresh to start over.",
+        )
+    return folder if resume else None
+
+
+class Unfinished(UsageError):
+    """The user has to choose between resuming and starting over."""
+
+
+def cancel_live(name: str) -> Record | None:
+    """Cancel the name's run, if one is going. Returns its final record."""
+    last = records.latest(name)
+    if not last or last.is_over:
+        return None
+    Run(last).cancel()
+    return last.files.load()
+
+
+def left_behind(name: str, job_id: str) -> list[str]:
+    """The results of any run that are still only on this job's machines."""
+    runs = (records.RunFiles(name, number).load() for number in records.numbers(name))
+    return [line for run in runs if run.job_id == job_id for line in run.left_behind]
+
+
+def raise_for(record: Record) -> None:
+    if record.exit_status:
+        raise _ERRORS.get(record.exit_status, GpulaunchError)(record.error or "the run failed")
+
+
+def _checkpoints(record: Record) -> Path | None:
+    # A resumed run that failed before it had machines leaves the earlier checkpoint as the last.
+    folders = [record.outputs.checkpoints, *map(Path, filter(None, [record.resume_from]))]
+    return next((folder for folder in folders if folder.is_dir() and any(folder.iterdir())), None)
+
+
+def _supervise(record: Record, is_first: bool) -> bool:
+    """Start a supervisor, unless the run has one. It inherits the lock that proves it alive."""
+    with record.files.supervisor_lock.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if is_first else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+        if is_first:
+            record.save()
+        arguments = [record.name, str(record.number), "first" if is_first else "again"]
+        with record.files.supervisor_log.open("ab") as log:
+            subprocess.run(
+                [sys.executable, "-P", "-m", __package__, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+    return True
