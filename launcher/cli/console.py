@@ -1,0 +1,55 @@
+"""Results go to stdout; progress, warnings and questions go to stderr."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from ..cluster.lines import printable
+from ..errors import UsageError
+
+
+def result(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def as_json(value: Any) -> None:
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    grid = Table(*(Column(head, overflow="fold") for head in heads), box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def confirm(problem: str, details: Sequence[str], question: str, yes: bool) -> None:
+    """Go on only with the user's consent. With no terminal, that takes --yes."""
+    if not yes and not can_ask():
+        raise UsageError(problem, *details, "To go ahead all the same, pass --yes.")
+    warn("\n  ".join([problem, *details]))
+    if not yes:
+        click.confirm(question, abort=True, err=True)
+
+
+def some(lines: Sequence[str], most: int = 10) -> list[str]:
+    return [*lines[:most], *([f"... and {len(lines) - most:,} more"] if lines[most:] else [])]

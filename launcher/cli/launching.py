@@ -1,0 +1,152 @@
+"""What `run` and `imagenet` share: from a spec to a dry run, or to a run that is followed."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..cluster.lines import printable
+from ..errors import UsageError
+from ..plan.build import PORT
+from ..runs import planning
+from ..runs import run as runs
+from ..runs.journal import SETUP, WORKER, Source
+from ..runs.planning import Plan
+from ..runs.run import Run
+from ..spec.run import RunSpec
+from ..spec.settings import Settings
+from ..spec.units import count_text, size_text
+from . import console, report
+from .view import View
+
+NO_CLOUD = (
+    "No cloud was named, so the machines are local: folders and processes on this computer. "
+    "Choose one with --cloud."
+)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The options that only the command line has."""
+
+    output: Path | None
+    resume: bool
+    fresh: bool
+    keep: bool
+    detach: bool
+    dry_run: bool
+    as_json: bool
+    yes: bool
+
+    @classmethod
+    def take(cls, flags: dict[str, Any]) -> "Switches":
+        """Remove them from a command's flags."""
+        switches = cls(**{field.name: flags.pop(field.name) for field in fields(cls)})
+        if switches.resume and switches.fresh:
+            raise UsageError("--resume and --fresh exclude each other")
+        return switches
+
+
+def launch(spec: RunSpec, settings: Settings, switches: Switches) -> None:
+    plan = planning.plan(spec, switches.output)
+    opening = [] if "cloud" in settings else [NO_CLOUD]
+    if switches.dry_run:
+        if switches.as_json:
+            console.as_json(plan.as_json())
+        else:
+            print(_plan_text(plan, opening), end="")
+        return
+    run = runs.start(plan, keep=switches.keep, resume_from=_resume_from(spec.name, switches))
+    for note in [*opening, *plan.notes]:
+        console.say(note)
+    for warning in plan.warnings:
+        console.warn(warning)
+    if not switches.detach:
+        attach(run, switches.as_json)
+    elif switches.as_json:
+        console.as_json(report.run_json(run._files.load()))
+    else:
+        console.result(f"Started run {run.number}. Follow it with: gpulaunch attach {run.name}")
+
+
+def attach(run: Run, as_json: bool) -> None:
+    """Follow a run to its end, and end as it did. Ctrl-C cancels it."""
+
+    def is_shown(source: Source) -> bool:
+        return source.kind == WORKER or (source.kind == SETUP and source.machine == 0)
+
+    def cancel() -> None:
+        console.say("Cancelling. Press Ctrl-C again to leave that to the background.")
+        run._ask_to_cancel()
+
+    with _first_interrupt(cancel):
+        View(sys.stderr if as_json else sys.stdout).show(run._events(is_shown))
+    record = run._files.load()
+    report.ending(record, as_json)
+    runs.raise_for(record)
+
+
+@contextmanager
+def _first_interrupt(action: Callable[[], None]) -> Iterator[None]:
+    """Ctrl-C calls `action` once, and interrupts as usual after that."""
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        action()
+
+    before = signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _resume_from(name: str, switches: Switches) -> Path | None:
+    choice = True if switches.resume else False if switches.fresh else None
+    try:
+        return runs.checkpoints_to_resume(name, choice)
+    except runs.Unfinished as unfinished:
+        if not console.can_ask() or switches.yes:
+            raise
+        console.say(str(unfinished).split("\n")[0])
+        return runs.checkpoints_to_resume(name, click.confirm("Resume it?", True, err=True))
+
+
+def _plan_text(plan: Plan, opening: list[str]) -> str:
+    """Commands as they would run, and all else as comments, so that any part can be pasted."""
+    spec = plan.spec
+    machines = count_text(len(plan.machines), f"{spec.cloud} machine")
+    facts = [
+        *opening,
+        f"Dry run of {spec.name}, run {plan.number}. Nothing was started.",
+        f"{'Make' if plan.is_new_job else 'Use'} {machines}.",
+        *plan.notes,
+        *(f"warning: {warning}" for warning in plan.warnings),
+    ]
+    if plan.selection:
+        files = count_text(len(plan.selection.entries), "file")
+        facts.append(f"Sync {files} ({size_text(plan.selection.size)}) from {plan.selection.root}.")
+    if spec.setup and not spec.skip_setup:
+        facts += ["Set up, unless unchanged:", *(f"  {line}" for line in spec.setup.splitlines())]
+    if spec.secret:
+        facts.append(f"Pass as secrets: {', '.join(spec.secret)}.")
+    facts.append(f"Collect {', '.join(['logs', 'checkpoints', 'outputs', *spec.collect])}")
+    facts.append(f"  into {plan.output}.")
+    facts.append(f"${PORT.variable} stands for {PORT.meaning}.")
+    parts = [_comment("\n".join(facts))]
+    for machine in plan.machines:
+        first, last = machine.ranks[0], machine.ranks[-1]
+        ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
+        parts.append(
+            _comment(f"machine {machine.index}: {machine.address}, {ranks}") + machine.script
+        )
+    return "\n".join(parts)
+
+
+def _comment(text: str) -> str:
+    return "".join(f"# {printable(line)}\n" for line in text.split("\n"))

@@ -1,0 +1,93 @@
+"""gpulaunch logs, attach and cancel"""
+
+import json
+import sys
+
+import click
+
+from ..cluster import machines
+from ..errors import UsageError
+from ..runs import journal
+from ..runs import record as records
+from ..runs import run as runs
+from ..runs.journal import WORKER, Output, Source
+from ..runs.record import Record, RunFiles
+from ..runs.run import Run
+from ..spec.run import check_name
+from . import console, launching, options, report
+from .view import View
+
+
+@click.command()
+@click.argument("name")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the run ends.")
+@options.machine
+@click.option("--rank", type=click.IntRange(0), metavar="R", help="Only this rank.")
+@click.option("--run", "number", type=int, metavar="N", help="An earlier run.")
+@click.option("--all", "everything", is_flag=True, help="Also the set-up's and launcher's output.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+def logs(
+    name: str,
+    follow: bool,
+    machine: int | None,
+    rank: int | None,
+    number: int | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """Show a run's output, also after its machines are gone."""
+    record = _record(name, number)
+    if machine is not None and not 0 <= machine < record.machines:
+        raise UsageError(f"there is no machine {machine}: the run has {record.machines}, from 0")
+    if rank is not None and rank >= record.workers:
+        raise UsageError(f"there is no rank {rank}: the run has {record.workers}, from 0")
+    if not record.outputs.root.is_dir():
+        raise UsageError(f"the logs were in {record.output}, which has been moved or deleted")
+    if not follow and report.state_text(record).endswith("unsupervised"):
+        console.warn(f"the run is unsupervised, so its logs lag. Run: gpulaunch attach {name}")
+
+    def wanted(source: Source) -> bool:
+        is_chosen = machine in (None, source.machine) and rank in (None, source.rank)
+        return is_chosen and (everything or source.kind == WORKER)
+
+    events = Run(record)._events(wanted) if follow else journal.replay(record, wanted)
+    view = View(sys.stdout, show_progress=follow)
+    for event in (event for event in events if isinstance(event, Output)):
+        if as_json:
+            for line in event.lines:
+                print(json.dumps({**vars(event.source), "line": line}), flush=True)
+        else:
+            view.write(event.source.label, event.lines, event.progress)
+    view.clear()
+
+
+@click.command()
+@click.argument("name")
+@options.as_json
+def attach(name: str, as_json: bool) -> None:
+    """Follow a run to its end, and exit as `run` would. Ctrl-C cancels the run."""
+    launching.attach(Run(_record(name)), as_json)
+
+
+@click.command()
+@click.argument("name")
+@options.as_json
+def cancel(name: str, as_json: bool) -> None:
+    """End a job's run, and collect its results."""
+    last = _record(name)
+    if cancelled := runs.cancel_live(name):
+        report.ending(cancelled, as_json)
+    elif as_json:
+        console.as_json(report.run_json(last))
+    else:
+        console.result(f"Run {last.number} of {name} had already ended: {last.state}.")
+
+
+def _record(name: str, number: int | None = None) -> Record:
+    numbers = records.numbers(check_name(name))
+    if not numbers:
+        machines.require(name)
+        raise UsageError(f"{name} has had no runs")
+    if number not in (None, *numbers):
+        raise UsageError(f"{name} has no run {number}; its last is {numbers[-1]}")
+    return RunFiles(name, number or numbers[-1]).load()

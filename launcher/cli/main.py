@@ -1,0 +1,88 @@
+"""The entry point: finds the command, and turns errors into messages and exit statuses."""
+
+import io
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from .. import __version__
+from ..errors import GpulaunchError, exit_status
+
+# Each command's module and summary. Only the module of the command that runs is imported.
+_COMMANDS = {
+    "imagenet": ("imagenet", "Train ResNet-50 with the schedule for the machines."),
+    "run": ("run", "Run a training script on a set of machines."),
+    "up": ("machines", "Make machines, and keep them until `down`."),
+    "ls": ("status", "List the jobs."),
+    "status": ("status", "Show a job's machines and its last run."),
+    "logs": ("logs", "Show a run's output."),
+    "attach": ("logs", "Follow a run to its end."),
+    "cancel": ("logs", "End a job's run, and collect its results."),
+    "exec": ("execute", "Run a command on a job's machines."),
+    "cp": ("copy", "Copy files to or from a job's machines."),
+    "stop": ("machines", "Stop a job's machines, and keep their files."),
+    "start": ("machines", "Start a job's stopped machines."),
+    "down": ("machines", "Release a job's machines for good."),
+}
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = import_module(f".{_COMMANDS[cmd_name][0]}", __package__)
+        commands = (item for item in vars(module).values() if isinstance(item, click.Command))
+        return next(command for command in commands if command.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="gpulaunch %(version)s")
+def cli() -> None:
+    """Launch distributed training on a cluster of GPU machines."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        if shell := os.environ.get("_GPULAUNCH_COMPLETE"):
+            from click.shell_completion import shell_complete
+
+            return shell_complete(cli, {}, "gpulaunch", "_GPULAUNCH_COMPLETE", shell)
+        with cli.make_context("gpulaunch", sys.argv[1:] or ["--help"]) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "gpulaunch"
+        return _fail(f"{error.format_message()}\n  See: {command} --help", 2)
+    except (KeyboardInterrupt, click.Abort):
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except (GpulaunchError, OSError) as error:
+        return _fail(str(error), exit_status(error))
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(message if status == _INTERRUPTED else f"error: {message}", file=sys.stderr)
+    return status

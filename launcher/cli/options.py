@@ -1,0 +1,93 @@
+"""Options that several commands share. Their values are parsed in `spec`, like a job file's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..cluster.link import Link
+from ..errors import UsageError, machines_text
+from ..spec.document import Value
+from ..spec.run import LAUNCHERS, NCCL_PRESETS
+from ..spec.settings import CLOUDS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class WithTail(click.Command):
+    """A command whose `tail` argument is all that follows the first `--`, untouched."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        try:
+            rest = super().parse_args(ctx, args[:cut])
+        except click.UsageError as error:
+            is_stray = isinstance(error, click.NoSuchOption) or "extra argument" in error.message
+            if is_stray and cut == len(args):
+                hint = "What is meant for the command goes after a --."
+                raise click.UsageError(f"{error.format_message()}\n  {hint}", ctx) from None
+            raise
+        ctx.params["tail"] = args[cut + 1 :]
+        return rest
+
+
+def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+yes = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
+dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and do nothing.")
+machine = click.option("--machine", type=int, metavar="I", help="Only this machine, from 0.")
+
+where = _all(
+    click.option("--cloud", metavar="|".join(CLOUDS), help="Where the machines come from."),
+    click.option("--machines", metavar="N", help="How many. [default: 1, or all of the job's]"),
+)
+
+launch = _all(
+    click.option("--name", metavar="NAME", help="The job to make or reuse."),
+    where,
+    click.option("--setup", metavar="COMMANDS", help="Shell text to run first, when it changes."),
+    click.option("--skip-setup", is_flag=True, default=None, help="Do not run the set-up."),
+    click.option("--env", metavar="NAME=VALUE", multiple=True, help="Set a variable."),
+    click.option("--secret", metavar="NAME", multiple=True, help="Pass on a variable, masked."),
+    click.option("--data", metavar="DIR", help="The data folder: GPULAUNCH_DATA_DIR."),
+    click.option("--collect", metavar="PATH", multiple=True, help="Also bring this path home."),
+    click.option("--collect-limit", metavar="SIZE", help="For unasked files. [default: 500MB]"),
+    click.option("--launcher", metavar="|".join(LAUNCHERS), help="[default: torchrun]"),
+    click.option("--nproc-per-node", metavar="N", help="Workers a machine. [default: GPUs, or 1]"),
+    click.option("--nccl-preset", metavar="|".join(NCCL_PRESETS), help="NCCL's environment."),
+    click.option("--output", type=Path, metavar="DIR", help="[default: gpulaunch-runs/NAME/N]"),
+    click.option("--resume", is_flag=True, help="Go on from the last run's checkpoints."),
+    click.option("--fresh", is_flag=True, help="Start over, even after an unfinished run."),
+    click.option("--keep", is_flag=True, help="Keep the machines afterwards."),
+    click.option("--detach", is_flag=True, help="Return at once; the run goes on."),
+    dry_run,
+    as_json,
+    yes,
+)
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Value]:
+    """The settings that were given as flags."""
+    return {
+        key: Value.of(value, f"--{key.replace('_', '-')}")
+        for key, value in flags.items()
+        if value not in (None, ())
+    }
+
+
+def pick(links: Sequence[Link], index: int | None) -> list[Link]:
+    """The machine that --machine names, or all."""
+    chosen = [link for link in links if index in (None, link.index)]
+    if not chosen:
+        have = machines_text(link.index for link in links)
+        raise UsageError(f"{links[0].machine.job} has no machine {index}; it has {have}")
+    return chosen
