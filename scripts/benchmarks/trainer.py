@@ -18,13 +18,13 @@ import torch
 from PIL import Image
 
 from gpulaunch_training._world import World
-from gpulaunch_training.imagenet.compiling import can_compile
 from gpulaunch_training.imagenet.learner import Learner
 from gpulaunch_training.imagenet.loading import Batch, Request, decode
 from gpulaunch_training.imagenet.options import parse_options
 from gpulaunch_training.imagenet.pictures import RandomCrop
 from gpulaunch_training.imagenet.resnet import ResNet
 from gpulaunch_training.imagenet.scoring import best_precision
+from gpulaunch_training.imagenet.speedups import can_compile
 
 GPU_TARGET = 1.3
 ROUNDS = 3
@@ -103,8 +103,7 @@ def plain_step(data: Batch) -> Step:
 def trainer_step(data: Batch, compiled: bool) -> Step:
     options = parse_options(["--synthetic-data", "--no-bn-wd"], {})
     learner = Learner(ResNet("resnet50", 1000), options, World(data.pixels.device))
-    if compiled:
-        learner.scorer.compile_for({tuple(data.pixels.shape)})
+    learner.specialise({tuple(data.pixels.shape)}, compiled)
     return lambda: learner.step(itertools.repeat(data), 1, len(data.labels), RATE)
 
 

@@ -118,3 +118,12 @@ def test_fp16_skips_a_step_that_overflows_and_remembers_the_lower_scale():
     resumed = learner_for(ResNet("resnet8", 3), "--fp16")
     resumed.restore(learner.state())
     assert resumed.state()["scaler"]["scale"] == 2**39
+
+
+def test_only_the_usual_shape_is_tuned():
+    learner, tuned = learner_for(ResNet("resnet8", 3)), []
+    learner.model.register_forward_hook(lambda *_: tuned.append(torch.backends.cudnn.benchmark))
+    learner.specialise({(4, 16, 16, 3)}, compiled=False)
+    learner.step(iter([random_batch(4), random_batch(3)]), 2, divisor=7, rate=0.1)
+    learner.validate([random_batch(4)])
+    assert tuned == [True, False, False]

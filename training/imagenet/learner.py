@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -25,16 +26,25 @@ class Learner:
         )
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.model = model
-        self.scorer = Scorer(self.model, self.precision, device)
+        self._scorer = Scorer(self.model, self.precision, device)
         self._world = world
         self._optimizer = _make_optimizer(self.model, options, device)
         self._scaler = torch.GradScaler(
             device.type, init_scale=options.loss_scale, enabled=self.precision == "fp16"
         )
-        self._parallel: nn.Module = self.scorer
+        self._tuned_shapes: set[tuple[int, ...]] = set()
+        self._parallel: nn.Module = self._scorer
         if world.backend:
-            self._parallel = _in_parallel(self.scorer)
+            self._parallel = _in_parallel(self._scorer)
             self._settle_gradient_buckets()
+
+    def specialise(self, shapes: set[tuple[int, ...]], compiled: bool) -> None:
+        """Tune cuDNN's kernels, and perhaps compile, for training batches of these shapes alone.
+
+        A rare shape, such as that of an epoch's last batch, would never repay either.
+        """
+        self._tuned_shapes = shapes
+        self._scorer.compile_for(shapes if compiled else set())
 
     def step(
         self, batches: Iterator[Batch], passes: int, divisor: int, rate: float
@@ -46,10 +56,11 @@ class Learner:
         """
         weight = self._world.size / divisor  # DDP divides by the number of workers.
         tally = empty_tally(self._world.device)
-        with _kernel_tuning(True):
-            for remaining in reversed(range(passes)):
-                with self._holding_gradients() if remaining else nullcontext():
-                    tally += self._accumulate(next(batches), weight)
+        for remaining in reversed(range(passes)):
+            batch = next(batches)
+            tuning = _kernel_tuning(tuple(batch.pixels.shape) in self._tuned_shapes)
+            with tuning, self._holding_gradients() if remaining else nullcontext():
+                tally += self._accumulate(batch, weight)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._scaler.step(self._optimizer)
@@ -64,11 +75,10 @@ class Learner:
         """
         self._copy_statistics_from_leader()
         tally = empty_tally(self._world.device)
-        # Rectangular batches have too many shapes for tuning to pay.
-        with torch.no_grad(), self._frozen_statistics(), _kernel_tuning(False):
+        with torch.no_grad(), self._frozen_statistics():
             for batch in batches:
                 if len(batch.labels):
-                    tally += self.scorer(*batch)[1]
+                    tally += self._scorer(*batch)[1]
         return Score.from_tally(self._world.sum(tally))
 
     def state(self) -> dict[str, Any]:
@@ -120,11 +130,11 @@ class Learner:
 
     @contextmanager
     def _frozen_statistics(self) -> Iterator[None]:
-        self.scorer.eval()
+        self._scorer.eval()
         try:
             yield
         finally:
-            self.scorer.train()
+            self._scorer.train()
 
     def _copy_statistics_from_leader(self) -> None:
         buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
@@ -163,6 +173,10 @@ def _make_optimizer(model: nn.Module, options: Options, device: torch.device) ->
 
 
 def _in_parallel(scorer: Scorer) -> DistributedDataParallel:
+    # Two sets of strides describe the same layout of a 1x1 kernel, and DDP warns when they mix.
+    warnings.filterwarnings(
+        "ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, \d+, 1, 1]"
+    )
     # Running statistics play no part in training, so they are sent only before validation.
     # The switch for that has another name in newer torch.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

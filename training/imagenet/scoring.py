@@ -52,11 +52,7 @@ class Scorer(nn.Module):
         self._compiled_logits = self.logits
 
     def compile_for(self, shapes: set[tuple[int, ...]]) -> None:
-        """Compile training on batches of exactly these shapes, and on no others.
-
-        Code for one fixed shape is the fastest, and a rare shape, such as that of an epoch's
-        last batch, would never repay its compilation.
-        """
+        """Compile training on batches of exactly these shapes, and on no others."""
         if shapes and shapes != self._compiled_shapes:
             torch.compiler.reset()  # Earlier phases' code would count towards torch's limit.
             self._compiled_logits = torch.compile(self.logits, dynamic=False)

@@ -13,7 +13,6 @@ from .._stopping import StopRequest
 from .._world import World
 from .batching import EpochPlan, Step
 from .checkpoints import Checkpoints, Progress
-from .compiling import compiling_pays
 from .learner import Learner
 from .meters import Meter
 from .options import Options
@@ -22,6 +21,7 @@ from .resnet import ResNet
 from .schedule import DataPhase
 from .scoring import Score
 from .sources import FolderSource, SyntheticSource
+from .speedups import compiling_pays, tuning_pays
 
 _SHORT_EPOCH_STEPS = 11
 
@@ -130,12 +130,14 @@ class Trainer:
     def _enter_phase(self, phase: DataPhase, plan: EpochPlan) -> None:
         self._phase = phase
         passes = plan.step_at(0).passes
+        pixels = self._epochs_left(phase) * plan.pictures * phase.size**2 // plan.workers
         compiled = self._options.compile
         if compiled is None:
-            pictures = self._epochs_left(phase) * plan.pictures // plan.workers
-            compiled = compiling_pays(self._world.device, pictures, phase.size)
-        shapes = {(len(positions), phase.size, phase.size, 3) for positions in passes}
-        self.learner.scorer.compile_for(set(shapes) if compiled else set())
+            compiled = compiling_pays(pixels, self._world.device)
+        shapes: set[tuple[int, ...]] = set()
+        if compiled or tuning_pays(pixels):
+            shapes = {(len(positions), phase.size, phase.size, 3) for positions in passes}
+        self.learner.specialise(shapes, compiled)
         self._reporter.say(
             f"{self._source.describe(phase)} at {phase.size} pixels, global batch "
             f"{plan.global_batch}{', compiled (the first step is slow)' if compiled else ''}"
