@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ class Plan:
             "data": self.spec.data,
             "collect": list(self.spec.collect),
             "launcher": self.spec.launcher,
-            "machines": [asdict(machine) for machine in self.machines],
+            "machines": [vars(machine) for machine in self.machines],
             "placeholders": {str(build.PORT): build.PORT.meaning},
             "output": str(self.output),
             "notes": self.notes,

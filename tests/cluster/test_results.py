@@ -1,0 +1,90 @@
+"""What comes home from a run, and what happens to machines that still hold results."""
+
+import os
+from pathlib import Path
+
+from support import tree, write
+
+
+def run(cli, script, *options, **checks):
+    return cli(
+        "run", "--name", "r", "--launcher", "none", *options, "--", "bash", "-c", script, **checks
+    )
+
+
+def test_results_of_all_machines_are_merged_and_none_is_overwritten(cli):
+    write("code.py", "as synced")
+    write("edited.txt", "as synced")
+    script = """
+        printf $RANK >"$GPULAUNCH_CHECKPOINT_DIR/shard-$RANK"
+        printf $RANK >"$GPULAUNCH_CHECKPOINT_DIR/state"
+        ln -s state "$GPULAUNCH_CHECKPOINT_DIR/latest"
+        printf same >"$GPULAUNCH_OUTPUT_DIR/config"
+        mkdir -p __pycache__ ~/reports; touch __pycache__/x.pyc ~/reports/not-asked.txt
+        if [ $RANK = 0 ]; then
+            printf file >"$GPULAUNCH_OUTPUT_DIR/clash"; printf stray >config
+            printf edited >edited.txt; printf table >~/reports/a.csv
+        else
+            mkdir clash; printf inner >clash/f
+        fi
+    """
+    done = run(cli, script, "--machines", 2, "--collect", "~/reports/*.csv", "--collect", "nothing")
+    assert tree("gpulaunch-runs/r/1/checkpoints") == {
+        "shard-0": "0",
+        "shard-1": "1",
+        "state": "0",
+        "latest": "0",
+        "machine-1/state": "1",
+    }
+    assert os.readlink("gpulaunch-runs/r/1/checkpoints/latest") == "state"
+    assert tree("gpulaunch-runs/r/1/outputs") == {
+        "config": "same",
+        "machine-0/config": "stray",
+        "clash": "file",
+        "machine-1/clash/f": "inner",
+        "edited.txt": "edited",
+        "a.csv": "table",
+    }
+    assert "warning: --collect nothing matched nothing" in done.stderr
+    assert Path("edited.txt").read_text() == "as synced"
+
+
+def test_machines_that_hold_results_are_not_released_silently(cli):
+    script = "head -c 5000 /dev/zero | tee asked >large; printf x >small"
+    done = run(cli, script, "--collect-limit", "1kB", "--collect", "asked")
+    assert sorted(tree("gpulaunch-runs/r/1/outputs")) == ["asked", "small"]
+    assert "machines are kept" in done.stderr and "workdir/large (5 kB)" in done.stderr
+    assert "workdir/large" in cli("down", "r", status=2).stderr
+    cli("cp", "r/0:workdir/large", ".")
+    assert Path("large").stat().st_size == 5000
+    cli("down", "r", "--yes")
+    assert cli.json("ls") == []
+
+
+def test_results_that_cannot_be_stored_keep_their_machines(cli, project):
+    script = f'touch "$GPULAUNCH_CHECKPOINT_DIR/model" "{project}/out/checkpoints"'
+    done = run(cli, script, "--output", "out", status=3)
+    assert "results on machine 0 could not be fetched" in done.stderr
+    assert cli.json("status", "r")["state"] == "idle"
+
+
+def test_an_unfinished_run_is_resumed_or_passed_over_only_on_request(cli):
+    show = 'cd "$GPULAUNCH_CHECKPOINT_DIR"; echo "has" $(ls) $(cat state 2>/dev/null)'
+    assert "it has no runs" in run(cli, show, "--resume", status=2).stderr
+    save = 'printf own-$RANK >"$GPULAUNCH_CHECKPOINT_DIR/state"; sleep .2; exit 1'
+    run(cli, save, "--machines", 2, status=1)
+    assert "--resume" in run(cli, show, status=2).stderr
+    run(cli, show, "--resume", "--setup", "false", status=1)
+    resumed = run(cli, show, "--resume", "--machines", 2).stdout
+    assert "[m0 r0] has state own-0\n" in resumed and "[m1 r1] has state own-1\n" in resumed
+    assert "[m0 r0] has\n" in run(cli, show).stdout
+    run(cli, save, status=1)
+    assert "[m0 r0] has\n" in run(cli, show, "--fresh").stdout
+
+
+def test_output_folders_are_never_synced(cli):
+    write("code.py")
+    run(cli, "touch result", "--output", "first")
+    run(cli, "touch result")
+    plan = cli.json("run", "--dry-run", "--", "code.py")
+    assert plan["sync"]["files"] == ["code.py"]

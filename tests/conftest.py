@@ -1,0 +1,69 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gpulaunch.cluster import machines
+from gpulaunch.runs import record as records
+from gpulaunch.runs import run as runs
+from support import Cli
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A GPULAUNCH_HOME of the test's own, with an awkward name. Its jobs are released after."""
+    path = tmp_path / "My Drive's $HOME"
+    for name in list(os.environ):
+        if name.startswith("GPULAUNCH_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GPULAUNCH_HOME", str(path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    yield path
+    for name in records.names():
+        runs.cancel_live(name)
+    for links in machines.every_job().values():
+        machines.release(links)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, home):
+    """An empty folder to work in."""
+    path = tmp_path / "my project"
+    path.mkdir()
+    monkeypatch.chdir(path)
+    return path
+
+
+@pytest.fixture
+def cli(project):
+    runner = Cli([str(Path(sys.executable).with_name("gpulaunch"))])
+    yield runner
+    for process in runner.started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def git(project, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+
+    def run(*arguments, cwd=project):
+        who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        local = ["-c", "protocol.file.allow=always"]
+        subprocess.run(["git", *who, *local, *arguments], cwd=cwd, check=True, capture_output=True)
+
+    return run
+
+
+@pytest.fixture
+def mpirun():
+    if not shutil.which("mpirun"):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Open MPI")

@@ -1,0 +1,106 @@
+"""Helpers that tests import."""
+
+import json
+import os
+import subprocess
+import textwrap
+import time
+from pathlib import Path
+
+AWKWARD_ARGUMENTS = [
+    "a b",
+    "",
+    "it's",
+    'say "hi"',
+    "$HOME",
+    "$$",
+    "${local_rank}",
+    "`id`",
+    "*",
+    "~",
+    "a#b",
+    "back\\slash",
+    "two\nlines",
+    "é█",
+    "--",
+    "--n",
+    "--log",
+    "--nnodes=9",
+    "-m",
+    ":",
+    "--mca",
+    "=x",
+    "{other_dir}",
+    "!!",
+]
+
+
+class Cli:
+    """Runs the installed command as a user would."""
+
+    def __init__(self, program):
+        self.program = program
+        self.started = []
+
+    def __call__(self, *arguments, status=0, env=None, **options):
+        done = subprocess.run(
+            [*self.program, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env={**os.environ, **(env or {})},
+            **options,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        if status in (2, 3):
+            assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, command, *arguments, **options):
+        return json.loads(self(command, "--json", *arguments, **options).stdout)
+
+    def start(self, *arguments):
+        process = subprocess.Popen(
+            [*self.program, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.started.append(process)
+        return process
+
+
+def write(path, text="", mode=None):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    if mode:
+        path.chmod(mode)
+    return path
+
+
+def tree(root):
+    """Every file below `root`, with its text."""
+    files = (path for path in Path(root).rglob("*") if path.is_file())
+    return {str(path.relative_to(root)): path.read_text(errors="replace") for path in files}
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def processes_with(text):
+    """The ids of the processes that have `text` in their command line."""
+    listing = subprocess.run(["ps", "-axww", "-o", "pid=,args="], capture_output=True, text=True)
+    return [int(line.split()[0]) for line in listing.stdout.splitlines() if text in line]
+
+
+def unique_sleep():
+    """A long sleep that no other test has, to find its process by."""
+    return f"sleep 900.{int.from_bytes(os.urandom(4))}"
