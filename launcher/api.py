@@ -13,16 +13,16 @@ from .clouds.base import Request
 from .cluster import machines
 from .cluster.group import TaskGroup
 from .cluster.link import Link
-from .cluster.parallel import on_all
 from .cluster.setup import install
 from .cluster.task import AnyPath, Task, log
 from .errors import UsageError
+from .parallel import on_all
 from .runs import planning
 from .runs import run as runs
 from .runs.run import Run
-from .spec import settings, units
+from .spec import settings
 from .spec.document import Value
-from .spec.run import MOST_MACHINES, check_name, name_from
+from .spec.run import check_name, name_from
 from .spec.text import unix_lines
 
 
@@ -35,6 +35,8 @@ class Job(TaskGroup):
         *,
         workdir: AnyPath | None = None,
         setup: str | None = None,
+        conda_env: AnyPath | None = None,
+        venv: AnyPath | None = None,
         env: Mapping[str, str] | None = None,
         secret: Sequence[str] | None = None,
         data: AnyPath | None = None,
@@ -52,11 +54,11 @@ class Job(TaskGroup):
         """
         given = settings.arguments(
             name=self.name,
-            cloud=self._links[0].cloud.name,
-            machines=len(self._links),
             command=command,
             workdir=workdir,
             setup=setup,
+            conda_env=conda_env,
+            venv=venv,
             env=env,
             secret=secret,
             data=data,
@@ -65,7 +67,8 @@ class Job(TaskGroup):
             nproc_per_node=nproc_per_node,
             nccl_preset=nccl_preset,
         )
-        spec = settings.run_spec(settings.resolve(given))
+        own = {"cloud": self._links[0].cloud.name, "hosts": (), "machines": len(self._links)}
+        spec = settings.run_spec(settings.resolve(given) | own)
         window, directories = self.tasks[0]._window, []
         if not self._all_links():
             raise UsageError(f"the job {self.name} has been released")
@@ -104,7 +107,7 @@ class Job(TaskGroup):
 def make_job(
     name: str = "",
     run_name: str = "",
-    num_tasks: int = 1,
+    num_tasks: int | None = None,
     install_script: str = "",
     instance_type: str = "",
     image_name: str = "",
@@ -113,17 +116,23 @@ def make_job(
     disk_size: int | None = None,
     spot: bool = False,
     cloud: str | None = None,
+    hosts: AnyPath | None = None,
 ) -> Job:
     """Make a job, or reuse the one with this name. Returns when all tasks accept commands.
 
     A job that is reused keeps its files and gets new shells; what ran in the old ones is ended.
-    `skip_setup` keeps the shells as they are and skips the install script.
+    `skip_setup` keeps the shells as they are and skips the install script. With no `num_tasks`
+    there is one task, or one for each line of `hosts`.
     """
-    count = Value.of(num_tasks, "num_tasks").parse(lambda n: units.whole(n, most=MOST_MACHINES))
+    wanted = Value.of(1 if num_tasks is None else num_tasks, "num_tasks")
+    given = settings.arguments(cloud=cloud, hosts=hosts)
+    chosen = settings.resolve(given | {"machines": wanted})
     name = check_name(name or _unnamed("job"))
     check_name(run_name or name)
-    provider = registry.get(settings.resolve(settings.arguments(cloud=cloud)).get("cloud", "local"))
-    request = Request(count, instance_type, image_name, disk_size, spot)
+    provider = registry.get(machines.cloud_of(name, chosen.get("cloud")))
+    listed = chosen.get("hosts", ())
+    count = len(listed) if listed and num_tasks is None else chosen["machines"]
+    request = Request(count, instance_type, image_name, disk_size, spot, listed)
     links = machines.bring_up(provider, name, request)
     if not skip_setup:
         on_all(links, lambda link: link.call("close_windows"))
@@ -142,6 +151,7 @@ def make_task(
     spot: bool = False,
     skip_setup: bool = False,
     cloud: str | None = None,
+    hosts: AnyPath | None = None,
 ) -> Task:
     """The only task of a job with this name."""
     job = make_job(
@@ -155,6 +165,7 @@ def make_task(
         disk_size=disk_size,
         spot=spot,
         cloud=cloud,
+        hosts=hosts,
     )
     job.tasks[0].name = job.name
     return job.tasks[0]

@@ -23,6 +23,10 @@ class MachineError(GpulaunchError):
     """A machine cannot be reached, or lost a command."""
 
 
+class Unreachable(MachineError):
+    """The connection to a machine is down, and may come back."""
+
+
 class CommandError(GpulaunchError):
     """The user's command ended with a status other than 0."""
 

@@ -29,3 +29,27 @@ prepare() {
     (cd "$root" && "$venv/bin/python" -m pip install --quiet "$torch" --editable ".[$extras]" >&2)
     echo "$wanted" >"$stamp"
 }
+
+# Installs, where it can, the real programs that tests run against. A test whose program is missing
+# is skipped with the reason, or fails when CI=true.
+prepare_test_programs() {
+    local pair missing=()
+    for pair in sshd:openssh-server ssh:openssh-client rsync:rsync mpirun:openmpi-bin ip:iproute2 \
+        ps:procps git:git tcsh:tcsh zsh:zsh fish:fish; do
+        PATH=$PATH:/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    if ((${#missing[@]})) && [[ $EUID == 0 ]] && command -v apt-get >/dev/null; then
+        echo "Installing ${missing[*]}" >&2
+        { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y \
+            --no-install-recommends "${missing[@]}"; } >/dev/null || echo "That failed" >&2
+    fi
+    command -v micromamba >/dev/null || return 0
+    for pair in conda:conda python38:python=3.8 openmpi5:openmpi=5; do
+        [[ -f $venv/tools/${pair%%:*}.done ]] && continue
+        echo "Installing ${pair#*:} from conda-forge" >&2
+        rm -rf "$venv/tools/${pair%%:*}"
+        micromamba create --quiet --yes --override-channels --channel conda-forge \
+            --prefix "$venv/tools/${pair%%:*}" "${pair#*:}" >/dev/null &&
+            touch "$venv/tools/${pair%%:*}.done" || echo "That failed" >&2
+    done
+}

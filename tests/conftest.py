@@ -10,7 +10,8 @@ from hypothesis import settings
 from gpulaunch.cluster import machines
 from gpulaunch.runs import record as records
 from gpulaunch.runs import run as runs
-from support import Cli
+from support import Cli, require
+from testbed import Bed, why_not
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,10 +28,26 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     yield path
+    release_all()
+
+
+def release_all():
     for name in records.names():
         runs.cancel_live(name)
     for links in machines.every_job().values():
-        machines.release(links)
+        machines.release(links, forget=True)
+
+
+@pytest.fixture
+def bed(project, tmp_path, monkeypatch):
+    """A network with no hosts yet, on which the test is the laptop."""
+    require(not why_not(), why_not())
+    with Bed(tmp_path / "bed") as bed:
+        monkeypatch.setenv("PATH", f"{bed.bin}:{os.environ['PATH']}")
+        monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+        yield bed
+        monkeypatch.setenv("GPULAUNCH_NETWORK_TIMEOUT", "3")
+        release_all()
 
 
 @pytest.fixture
@@ -65,5 +82,4 @@ def git(project, monkeypatch):
 
 @pytest.fixture
 def mpirun():
-    if not shutil.which("mpirun"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Open MPI")
+    require(shutil.which("mpirun"), "needs Open MPI")

@@ -3,9 +3,12 @@
 import json
 import os
 import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
+
+import pytest
 
 AWKWARD_ARGUMENTS = [
     "a b",
@@ -70,6 +73,19 @@ class Cli:
         )
         self.started.append(process)
         return process
+
+
+def require(condition, reason):
+    """Skip a test that cannot run here. In CI everything must run."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def tool(name):
+    """The prefix of a conda-forge environment that scripts/test has installed."""
+    prefix = Path(sys.prefix, "tools", name)
+    require(prefix.with_suffix(".done").exists(), f"needs {name}, from micromamba")
+    return prefix
 
 
 def write(path, text="", mode=None):

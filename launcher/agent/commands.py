@@ -6,12 +6,13 @@ repeated after a lost reply.
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
-from contextlib import suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator
 
-from . import keepers, shell
+from . import keepers, processes, shell
 from .state import State, load, locked, polls, save
 
 _CHUNK = 1 << 20
@@ -27,29 +28,11 @@ def submit(
     latest: str | None = None,
 ) -> None:
     """Queue a command in a window. With a `latest` label it becomes the task's latest command."""
-    if not _register(state, name, {"text": text, "split": split, "seconds": seconds}):
-        return
-    os.makedirs(state.window(window), exist_ok=True)
-    with locked(state.window(window, "lock")):
-        keeper = load(state.window(window, "keeper"))
-        alive = keeper and keepers.is_alive(state, keeper)
-        if not alive:
-            with suppress(FileNotFoundError):
-                os.remove(state.window(window, "queue"))
-            os.mkfifo(state.window(window, "queue"), 0o600)
-        queue = os.open(state.window(window, "queue"), os.O_RDWR)
-        try:
-            if not alive:
-                keeper = f"window-{name}"
-                keepers.start(state, keeper, "window", f"{window},{queue}", [queue])
-                save(state.window(window, "keeper"), keeper)
-            save(state.command(name, "keeper"), keeper)
-            save(state.window(window, "last"), name)
-            os.write(queue, f"{name}\n".encode())
-        finally:
-            os.close(queue)
-    if latest is not None:
-        save(state.latest, {"name": name, "label": latest})
+    with _registering(state, name, {"text": text, "split": split, "seconds": seconds}) as is_new:
+        if is_new:
+            _enqueue(state, name, window)
+            if latest is not None:
+                save(state.latest, {"name": name, "label": latest})
 
 
 def run(state: State, offset: int, patience: float, **command: Any) -> tuple[Any, bytes]:
@@ -59,7 +42,9 @@ def run(state: State, offset: int, patience: float, **command: Any) -> tuple[Any
 
 
 def enter(state: State, name: str, text: str, window: int) -> None:
-    """Queue a change of directory, and wait for it unless the window is busy."""
+    """Queue a move out of the home folder, and wait for it unless the window is busy."""
+    if directory(state, window) != os.path.expanduser("~"):
+        return
     busy = load(state.window(window, "last"))
     was_idle = not busy or status(state, busy)
     submit(state, name, text, window)
@@ -75,12 +60,18 @@ def spawn(
     output: str | None = None,
     secrets: str | None = None,
     sweep: bool = False,
+    tied: bool = False,
 ) -> None:
-    """Start a script in a copy of a window's state. With `sweep`, nothing outlives the script."""
+    """Start a script in a copy of a window's state.
+
+    With `sweep`, nothing that it starts outlives it. With `tied`, it does not outlive this agent.
+    """
+    if tied:
+        atexit.register(stop, state, name)
     request = {"text": text, "window": window, "secrets": secrets, "sweep": sweep}
-    if _register(state, name, request, output):
-        save(state.command(name, "keeper"), name)
-        keepers.start(state, name, "script", name)
+    with _registering(state, name, request, output) as is_new:
+        if is_new:
+            keepers.start(state, name, "script", name)
 
 
 def wait(state: State, name: str, offset: int, patience: float) -> tuple[Any, bytes]:
@@ -121,6 +112,18 @@ def stop(state: State, name: str) -> None:
     keepers.stop(state, [name])
 
 
+def stop_like(state: State, suffix: str) -> None:
+    """`stop` every script whose name has this ending."""
+    names = [name for name in os.listdir(state.keepers) if name.endswith(suffix)]
+    if names := [name for name in names if not os.path.exists(state.command(name, "status"))]:
+        keepers.stop(state, names)
+
+
+def is_connected(state: State, name: str) -> bool:
+    """Whether any process of a script has a TCP connection."""
+    return processes.have_connection(processes.marked(state.mark(name)))
+
+
 def close_windows(state: State) -> None:
     """End every window and whatever runs in it, and forget their state."""
     names = [name for name in os.listdir(state.keepers) if name.startswith("window-")]
@@ -134,17 +137,52 @@ def close_windows(state: State) -> None:
         os.remove(state.latest)
 
 
+def login_file(state: State, last_words: str) -> str:
+    """Write the start-up file of an interactive shell that stands where window 0 does."""
+    path = os.path.join(state.root, "login")
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(os.fsencode(shell.login_text(state.window(0)) + last_words))
+    return path
+
+
 def directory(state: State, window: int) -> str:
     return shell.saved_directory(state.window(window))
 
 
-def _register(state: State, name: str, request: dict[str, Any], output: str | None = None) -> bool:
-    try:
-        os.mkdir(state.command(name))
-    except FileExistsError:
-        return False
-    output = output or state.command(name, "output")
-    os.makedirs(os.path.dirname(output), exist_ok=True)
-    open(output, "ab").close()
-    save(state.command(name, "request"), {**request, "output": output})
-    return True
+@contextmanager
+def _registering(
+    state: State, name: str, request: dict[str, Any], output: str | None = None
+) -> Iterator[bool]:
+    """Whether the command is new. A repeated request waits here until the first has started it."""
+    os.makedirs(state.command(name), exist_ok=True)
+    with locked(state.command(name, "lock")):
+        is_new = not os.path.exists(state.command(name, "output"))
+        if is_new:
+            output = output or state.command(name, "output")
+            os.makedirs(os.path.dirname(output), exist_ok=True)
+            save(state.command(name, "request"), {**request, "output": output})
+            for path in {output, state.command(name, "output")}:
+                open(path, "ab").close()
+        yield is_new
+
+
+def _enqueue(state: State, name: str, window: int) -> None:
+    os.makedirs(state.window(window), exist_ok=True)
+    with locked(state.window(window, "lock")):
+        keeper = load(state.window(window, "keeper"))
+        alive = keeper and keepers.is_alive(state, keeper)
+        if not alive:
+            with suppress(FileNotFoundError):
+                os.remove(state.window(window, "queue"))
+            os.mkfifo(state.window(window, "queue"), 0o600)
+        queue = os.open(state.window(window, "queue"), os.O_RDWR)
+        try:
+            if not alive:
+                keeper = f"window-{name}"
+                keepers.start(state, keeper, "window", f"{window},{queue}", [queue])
+                save(state.window(window, "keeper"), keeper)
+            save(state.command(name, "keeper"), keeper)
+            save(state.window(window, "last"), name)
+            os.write(queue, f"{name}\n".encode())
+        finally:
+            os.close(queue)

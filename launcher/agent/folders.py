@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 import shutil
 import time
+import zlib
 from contextlib import suppress
 from typing import Any, Sequence
 
 from . import files
 from .files import FILE, FOLDER, Entry
 from .state import State, load, save
+
+_partials: dict[str, str] = {}
 
 
 def kinds(state: State, paths: list[str]) -> list[str | None]:
@@ -36,11 +40,11 @@ def read(state: State, path: str) -> tuple[None, bytes]:
         return None, file.read()
 
 
-def write(state: State, path: str, data: bytes = b"", private: bool = False) -> None:
-    """Replace a file whole. It keeps its mode, and a link keeps leading to it."""
+def write(state: State, path: str, data: bytes = b"", mode: int | None = None) -> None:
+    """Replace a file whole. By default it keeps its mode, and a link keeps leading to it."""
     path = os.path.realpath(path)
     old = files.describe(path) if os.path.exists(path) else None
-    mode = 0o600 if private else old.mode if old else 0o644
+    mode = mode or (old.mode if old else 0o644)
     entry = Entry("", FILE, len(data), time.time_ns(), mode)
     files.write_pieces(path, [(entry, 0, len(data))], os.urandom(4).hex(), data)
 
@@ -50,7 +54,22 @@ def read_pieces(state: State, root: str, pieces: list[Any]) -> tuple[None, bytes
 
 
 def write_pieces(state: State, root: str, pieces: list[Any], token: str, data: bytes = b"") -> None:
+    # Only a batch's last file can be unfinished.
+    _partials[token] = files.partial_name(files.join(root, pieces[-1][0][0]), token)
     files.write_pieces(root, pieces, token, data)
+    if not os.path.lexists(_partials[token]):
+        del _partials[token]
+
+
+def drop_partial(token: str | None = None) -> None:
+    """Remove the half file of a transfer that broke off, or of every transfer."""
+    for name in [token] if token else list(_partials):
+        with suppress(KeyError, OSError):
+            os.remove(_partials.pop(name))
+
+
+def abandon(state: State, token: str) -> None:
+    drop_partial(token)
 
 
 def digests(state: State, paths: list[str]) -> list[str]:
@@ -74,6 +93,12 @@ def claim_folder(state: State, path: str) -> str:
         number += 1
 
 
+def make_room(state: State, path: str, suffix: str) -> None:
+    """Move aside what has this name."""
+    if os.path.lexists(path) and not os.path.lexists(f"{path}.{suffix}"):
+        os.rename(path, f"{path}.{suffix}")
+
+
 def remove(state: State, paths: list[str]) -> None:
     for path in paths:
         if os.path.isdir(path) and not os.path.islink(path):
@@ -94,20 +119,26 @@ def remove_tree(root: str) -> None:
         shutil.rmtree(root)
 
 
-def compare(state: State, root: str, entries: list[Any], prune: bool) -> list[int]:
-    """The positions of the entries that `root` lacks or holds in another version.
+def compare(state: State, root: str, version: str | None, data: bytes = b"") -> list[int] | None:
+    """The positions of the entries in `data` that `root` lacks, or holds in another form.
 
-    With `prune`, files from the last such call that are no longer listed are deleted, unless they
-    were changed on the machine since.
+    A list with a `version` is remembered. Files of the list before it that it lacks are deleted,
+    unless they were changed on the machine. Given only a version, the answer is for the list that
+    was remembered, or None if that is another.
     """
-    wanted = [Entry(*fields) for fields in entries]
-    if prune:
+    last = (version and load(state.manifest(root))) or {"version": None, "entries": []}
+    if not data and last["version"] != version:
+        return None
+    entries = json.loads(zlib.decompress(data)) if data else last["entries"]
+    wanted = list(map(Entry._make, entries))
+    if version:
         os.makedirs(root, exist_ok=True)
+    if version and data:
         listed = {entry.path for entry in wanted}
-        for old in (Entry(*fields) for fields in load(state.manifest(root)) or []):
+        for old in map(Entry._make, last["entries"]):
             if old.path not in listed and old.kind != FOLDER and _holds(root, old):
                 _delete(root, old.path)
-        save(state.manifest(root), entries)
+        save(state.manifest(root), {"version": version, "entries": entries})
     return [number for number, entry in enumerate(wanted) if not _holds(root, entry)]
 
 
@@ -129,7 +160,9 @@ def _working_files(root: str) -> list[Entry]:
     is_home = os.path.realpath(root) == os.path.realpath(os.path.expanduser("~"))
 
     def skip(path: str) -> bool:
-        return os.path.basename(path) == "__pycache__" or (is_home and path.startswith("."))
+        name = os.path.basename(path)
+        is_ours = name == "__pycache__" or name.startswith(".gpulaunch-")
+        return is_ours or (is_home and path.startswith("."))
 
     return [entry for entry in files.scan(root, skip=skip) if entry.kind != FOLDER]
 

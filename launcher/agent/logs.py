@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -48,10 +49,11 @@ def follow(
             break
     more = any(len(chunk) >= _CHUNK for chunk in chunks.values())
     reply = {
-        "sizes": [[name, len(chunk)] for name, chunk in chunks.items() if chunk],
+        "sizes": [[name, len(chunk)] for name, chunk in chunks.items()],
         "exits": exits,
         "status": None if more else status,
         "more": more,
+        "time": time.time(),
     }
     return reply, b"".join(chunks.values())
 

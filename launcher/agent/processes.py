@@ -64,6 +64,18 @@ def marked(prefix: str) -> set[int]:
     return {pid for pid in _pids() if b"\0" + needle in b"\0" + _proc(pid, "environ")}
 
 
+def have_connection(pids: Iterable[int]) -> bool:
+    """Whether any of the processes holds an established IPv4 TCP connection. Linux only."""
+    for pid in pids:
+        rows = (line.split() for line in _proc(pid, "net/tcp").splitlines()[1:])
+        established = {f"socket:[{int(row[9])}]" for row in rows if row[3] == b"01"}
+        with suppress(OSError):
+            folder = f"/proc/{pid}/fd"
+            if any(os.readlink(f"{folder}/{fd}") in established for fd in os.listdir(folder)):
+                return True
+    return False
+
+
 def end(find: Callable[[], set[int]], grace: float) -> set[int]:
     """Ask the processes to end, and kill what is left after `grace`. Returns any survivors."""
     alive = find()

@@ -2,91 +2,83 @@
 
 from __future__ import annotations
 
+import json
 import os
-import socket
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
-from typing import Any, Callable
+from importlib import import_module
+from typing import Any
 
-from . import commands, folders, logs, wire
-from .state import State
+from . import wire
+from .shell import PROFILE
+from .state import State, load
 
-# Below the range from which the kernel picks ports for outgoing connections.
-_PORTS = range(20000, 30000)
-
-
-def clock(state: State) -> float:
-    return time.time()
-
-
-def free_port(state: State) -> int:
-    while True:
-        port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("", port))
-            return port
-
-
-# An operation takes the state and JSON arguments (and `data`, if bytes came with the request).
-# It returns a JSON value, or a tuple of one and bytes.
-_OPERATIONS: list[Callable[..., Any]] = [
-    clock,
-    free_port,
-    commands.close_windows,
-    commands.directory,
-    commands.enter,
-    commands.errors,
-    commands.latest,
-    commands.run,
-    commands.spawn,
-    commands.status,
-    commands.stop,
-    commands.submit,
-    commands.wait,
-    folders.changes,
-    folders.claim_folder,
-    folders.compare,
-    folders.digests,
-    folders.kinds,
-    folders.make_folders,
-    folders.matches,
-    folders.read,
-    folders.read_pieces,
-    folders.remember,
-    folders.remove,
-    folders.scan,
-    folders.write,
-    folders.write_pieces,
-    logs.follow,
-]
+# An operation takes the state and JSON arguments (and `data`, if bytes came with the request). It
+# returns a JSON value, or a tuple of one and bytes. Its module is imported when it is first needed.
+_MODULES = {
+    "commands": "close_windows directory enter errors is_connected latest login_file run spawn "
+    "status stop stop_like submit wait",
+    "folders": "abandon changes claim_folder compare digests kinds make_folders make_room matches "
+    "read read_pieces remember remove scan write write_pieces",
+    "keys": "authorize host_keys make_key revoke",
+    "logs": "follow",
+    "machine": "clock free_port halt is_listening wipe",
+    "relay": "relay_close relay_connect relay_feed relay_open",
+}
+_OPERATIONS = {name: module for module, names in _MODULES.items() for name in names.split()}
+_LAST_REQUESTS_SECONDS = 30
 
 
-def serve(root: str) -> None:
+def serve(root: str, profile: dict[str, Any], compress: bool, heartbeat: float) -> None:
     state = State(root)
     state.create()
-    operations = {operation.__name__: operation for operation in _OPERATIONS}
+    boot = load(state.boot)
+    os.environ[PROFILE] = json.dumps(profile)
     sending = threading.Lock()
 
-    def answer(request: dict[str, Any], data: bytes) -> None:
-        arguments = dict(request["arguments"], **({"data": data} if data else {}))
-        try:
-            result = operations[request["operation"]](state, **arguments)
-            value, data = result if isinstance(result, tuple) else (result, b"")
-            reply = {"value": value}
-        except OSError as error:
-            reply, data = {"os_error": [error.errno, error.strerror or str(error)]}, b""
-            reply["path"] = error.filename
-        except Exception:
-            reply, data = {"fault": traceback.format_exc()}, b""
-        with sending, suppress(BrokenPipeError):
-            wire.send(sys.stdout.buffer, {"id": request["id"], **reply}, data)
+    def send(header: dict[str, Any], data: bytes = b"") -> None:
+        frame = memoryview(wire.frame(header, data, compress))
+        with sending, suppress(OSError):
+            while frame:
+                frame = frame[os.write(sys.stdout.fileno(), frame) :]
 
-    sys.stdout.buffer.write(b"\n" + wire.GREETING)
-    sys.stdout.buffer.flush()
-    # A request under way when the launcher goes is finished; waits are short, so none lingers.
-    with suppress(EOFError):
+    def answer(request: dict[str, Any], data: bytes) -> None:
+        reply, data = _perform(state, request, data)
+        send({"id": request["id"], **reply}, data)
+
+    def beat() -> None:
         while True:
-            threading.Thread(target=answer, args=wire.receive(sys.stdin.buffer)).start()
+            time.sleep(heartbeat)
+            send({"id": None})
+
+    os.write(sys.stdout.fileno(), wire.GREETING)
+    threading.Thread(target=beat, daemon=True).start()
+    answering: list[threading.Thread] = []
+    with suppress(EOFError, OSError):
+        while True:
+            request = wire.receive(sys.stdin.buffer)
+            if load(state.boot) != boot:  # It was stopped or released over another connection.
+                break
+            answering = [thread for thread in answering if thread.is_alive()]
+            answering.append(threading.Thread(target=answer, args=request, daemon=True))
+            answering[-1].start()
+    for thread in answering:
+        thread.join(_LAST_REQUESTS_SECONDS)
+    import_module(".folders", __package__).drop_partial()
+
+
+def _perform(state: State, request: dict[str, Any], data: bytes) -> tuple[dict[str, Any], bytes]:
+    arguments = dict(request["arguments"], **({"data": data} if data else {}))
+    try:
+        module = import_module(f".{_OPERATIONS[request['operation']]}", __package__)
+        result = getattr(module, request["operation"])(state, **arguments)
+    except OSError as error:
+        return {"os_error": [error.errno, error.strerror or str(error), error.filename]}, b""
+    except Exception:
+        import traceback
+
+        return {"fault": traceback.format_exc()}, b""
+    value, data = result if isinstance(result, tuple) else (result, b"")
+    return {"value": value}, data

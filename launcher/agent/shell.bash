@@ -26,28 +26,22 @@ __gpulaunch_save() {
     } >|"$1.new"
 }
 
-# Tidies an interactive shell that has just read its start-up files.
+# Tidies an interactive shell that has just read its start-up files. $1 is the agent's code, and the
+# other arguments are NAME=VALUE.
 __gpulaunch_settle() {
     builtin unalias -a # With no terminal, `cp -i` and its like would silently do nothing.
-    builtin unset PS1 PS2 PROMPT_COMMAND HISTFILE
+    builtin unset PS1 PS2 PROMPT_COMMAND HISTFILE GPULAUNCH_PROFILE
     builtin cd
-    builtin export PYTHONUNBUFFERED=1
+    builtin export PYTHONUNBUFFERED=1 "${@:2}"
+    PATH=$PATH:${1%/*}/bin # Has a `python`, for machines with only `python3`.
     builtin declare -F conda >/dev/null && return
     # `conda activate` needs conda's shell hook: load it on first use, wherever conda is by then.
     conda() {
-        local program
-        for program in "${CONDA_EXE-}" "$(type -P conda)" \
-            {~,/opt,/usr/local}/{miniforge3,miniconda3,anaconda3,mambaforge,conda}/bin/conda; do
-            if [[ -x $program ]]; then
-                program=$("$program" shell.bash hook) || return
-                unset -f conda
-                eval "$program"
-                conda "$@"
-                return
-            fi
-        done
-        echo "conda: not found on this machine" >&2
-        return 127
+        local hook
+        hook=$(__gpulaunch_environment hook) || return
+        unset -f conda
+        eval "$hook"
+        conda "$@"
     }
 }
 

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from shlex import quote
-from typing import IO
+from typing import IO, Any
 
 from .processes import MARK
 
-_PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shell.bash")
+# How the launcher wants this machine's shells: JSON with "login" and "env".
+PROFILE = "GPULAUNCH_PROFILE"
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PRELUDE = os.path.join(_HERE, "shell.bash")
+_PROGRAM = f"{quote(sys.executable)} -I -S {quote(_HERE)}/environment.py"
+_TOOL = f'__gpulaunch_environment() {{ {_PROGRAM} "$@"; }}'
+_TERMINAL_VARIABLES = "TERM COLUMNS LINES DISPLAY SSH_TTY SSH_CLIENT SSH_CONNECTION"
 _START_UP_SECONDS = 30
 
 
@@ -27,7 +36,7 @@ def start(folder: str, mark: str, output: int | IO[bytes]) -> subprocess.Popen[b
         env={MARK: mark},  # All the rest is in the state, so what was unset stays unset.
         start_new_session=True,
     )
-    tell(shell, f"source {quote(_state(folder))}\n")
+    tell(shell, f"source {quote(_state(folder))}\n{_TOOL}\n")
     return shell
 
 
@@ -42,6 +51,15 @@ def evaluate(text: str, output: str, errors: str | None = None) -> str:
     """The line that runs `text` in the shell itself, where no syntax can spill out of it."""
     stderr = f"2>>{quote(errors)}" if errors else "2>&1"
     return f"builtin eval -- {quote(text)} </dev/null >>{quote(output)} {stderr}\n"
+
+
+def syntax_error(text: str) -> bytes:
+    """bash's complaint, for text with a substitution: a broken one corrupts bash 5.2's memory."""
+    if not any(opening in text for opening in ("$(", "<(", ">(")):
+        return b""
+    script = text.encode(errors="surrogateescape")
+    check = subprocess.run([_bash(), "-O", "extglob", "-n"], input=script, capture_output=True)
+    return check.stderr if check.returncode else b""
 
 
 def save_command(folder: str) -> str:
@@ -73,19 +91,34 @@ def saved_directory(folder: str) -> str:
     return os.path.expanduser("~")
 
 
+def login_text(folder: str) -> str:
+    """Start-up text that gives an interactive shell the state saved in `folder`."""
+    restore = f"source {quote(_state(folder))}" if has_state(folder) else _settle()
+    return f"""\
+[ ! -f ~/.bashrc ] || source ~/.bashrc
+__gpulaunch_own=$(declare -p {_TERMINAL_VARIABLES} PS1 HISTFILE 2>/dev/null; alias -p; shopt -p)
+{restore} 2>/dev/null
+eval "$__gpulaunch_own"
+{_TOOL}
+"""
+
+
 def read_start_up_files(folder: str, mark: str) -> None:
     """Save the state of a new interactive shell.
 
     That shell is thrown away, so a start-up file that prints, prompts, hangs or becomes another
     shell costs only its own settings.
     """
-    script = f"source {quote(_PRELUDE)}; __gpulaunch_settle; {save_command(folder)}"
-    for option in ("-i", "--norc"):
+    script = f"{_settle()}; {save_command(folder)}"
+    # A login shell reads .bashrc only if a profile says so, and /etc/profile may reset PATH.
+    login = ["-l", "-i", "-c", f"[ ! -f ~/.bashrc ] || source ~/.bashrc; {script}"]
+    plain = ["--norc", "-c", script]
+    for options in (login if _profile()["login"] else ["-i", "-c", script], plain):
         with subprocess.Popen(
-            [_bash(), option, "-c", script],
+            [_bash(), *options],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE if option == "--norc" else subprocess.DEVNULL,
+            stderr=subprocess.PIPE if options is plain else subprocess.DEVNULL,
             cwd=os.path.expanduser("~"),
             env={**os.environ, MARK: mark},
             start_new_session=True,
@@ -98,6 +131,15 @@ def read_start_up_files(folder: str, mark: str) -> None:
         if commit(folder):
             return
     raise OSError(f"bash could not save its state in {folder}: {os.fsdecode(errors)}")
+
+
+def _settle() -> str:
+    variables = [quote(f"{name}={value}") for name, value in _profile()["env"].items()]
+    return f"source {quote(_PRELUDE)}; __gpulaunch_settle {quote(_HERE)} {' '.join(variables)}"
+
+
+def _profile() -> Any:
+    return json.loads(os.environ[PROFILE])
 
 
 def _bash() -> str:

@@ -18,18 +18,22 @@ class State:
         self.commands = os.path.join(root, "commands")
         self.windows = os.path.join(root, "windows")
         self.manifests = os.path.join(root, "manifests")
+        self.boot = os.path.join(root, "boot")  # A random word, new each time the machine starts.
         self.latest = os.path.join(root, "latest")
 
     def create(self) -> None:
         for folder in (self.keepers, self.commands, self.windows, self.manifests):
             os.makedirs(folder, exist_ok=True)
+        with locked(self.boot + ".lock"):
+            if load(self.boot) is None:
+                save(self.boot, os.urandom(8).hex())
 
     def keeper(self, name: str) -> str:
         """The file that a keeper holds locked while it lives. It holds the keeper's process id."""
         return os.path.join(self.keepers, name)
 
     def command(self, name: str, part: str = "") -> str:
-        """A command's folder, or its request, keeper, output, errors or status file."""
+        """A command's folder, or its lock, request, keeper, output, errors or status file."""
         return os.path.join(self.commands, name, part)
 
     def window(self, number: int, part: str = "") -> str:

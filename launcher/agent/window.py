@@ -65,6 +65,8 @@ class _Window:
             self.waiting.append({**request, "name": name, "deadline": deadline})
 
     def _run(self, command: dict[str, Any]) -> None:
+        if complaint := shell.syntax_error(command["text"]):
+            command["text"] = f"builtin printf %s {quote(os.fsdecode(complaint))} >&2; (exit 2)"
         saving = shell.save_command(self.folder)
         if not self.bash:
             self.bash = shell.start(self.folder, self.keeper.mark, self.reply_end)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,18 +11,26 @@ import click
 from ..cluster import commands, machines
 from ..cluster.lines import Lines
 from ..cluster.link import Link, new_name
-from ..cluster.parallel import on_all
-from ..errors import JobError, UsageError
-from ..plan import shell
+from ..errors import JobError, UsageError, machines_text
+from ..parallel import on_all
+from ..plan import build, shell
 from . import console, options
 from .view import View
 
+_FOLD_SECONDS = 2  # From the first output. A command that takes longer is shown as it goes.
+_FOLD_BYTES = 1 << 20
 
-@click.command("exec", cls=options.WithTail)
-@click.argument("name", metavar="NAME -- COMMAND...")
+
+@click.command("exec", cls=options.WithTail, options_metavar="[OPTIONS]")
+@click.argument("name", metavar="NAME -- COMMAND...", shell_complete=options.job_names)
 @options.machine
+@click.option(
+    "--fold/--no-fold", default=None, help="Show identical output once. [default: if quick]"
+)
 @options.as_json
-def execute(name: str, machine: int | None, as_json: bool, tail: list[str]) -> None:
+def execute(
+    name: str, machine: int | None, fold: bool | None, as_json: bool, tail: list[str]
+) -> None:
     """Run a command on a job's machines, in their shell's directory and environment.
 
     One word is shell text, as in -- 'ls | wc -l'. Several are a program and its exact arguments.
@@ -30,23 +39,14 @@ def execute(name: str, machine: int | None, as_json: bool, tail: list[str]) -> N
         raise UsageError("there is no command to run", f"For example: gpulaunch exec {name} -- ls")
     links = options.pick(machines.require(name), machine)
     text, command = tail[0] if len(tail) == 1 else shell.join(tail), new_name()
-    view, showing = View(sys.stdout), threading.Lock()
-    results: dict[int, dict[str, Any]] = {}
+    screen = _Screen(links, True if as_json else fold if len(links) > 1 else False)
+    statuses: dict[int, int | None] = {}
 
     def run(link: Link) -> None:
-        splitter, output = Lines(), bytearray()
-        label = f"m{link.index}" if len(links) > 1 else ""
-
-        def show(data: bytes) -> None:
-            with showing:
-                view.write(label, splitter.feed(data), splitter.progress)
-
-        link.call("spawn", name=command, text=text)
-        ending = commands.follow(link, command, output.extend if as_json else show)
-        with showing:
-            view.write(label, splitter.finish())
-        decoded = output.decode(errors="replace")
-        results[link.index] = {"machine": link.index, "status": ending.code, "output": decoded}
+        script = f"{build.last_activation(link.facts)}eval -- {shell.quote(text)}"
+        link.call("spawn", name=command, text=script)
+        ending = commands.follow(link, command, lambda data: screen.add(link.index, data))
+        statuses[link.index] = ending.code
         ending.check(commands.label(text), b"")
 
     try:
@@ -59,6 +59,69 @@ def execute(name: str, machine: int | None, as_json: bool, tail: list[str]) -> N
                 on_all(links, lambda link: link.call("stop", name=command))
         raise closed or error from None
     finally:
-        view.clear()
         if as_json:
-            console.as_json([results[index] for index in sorted(results)])
+            console.as_json(screen.as_json(statuses))
+        else:
+            screen.finish()
+
+
+class _Screen:
+    """Holds output back while it may still be folded."""
+
+    def __init__(self, links: Sequence[Link], fold: bool | None) -> None:
+        self._view = View(sys.stdout)
+        self._held = {link.index: bytearray() for link in links}
+        self._lines = {link.index: Lines() for link in links}
+        self._is_holding = fold is not False
+        self._may_give_up = fold is None
+        self._timer: threading.Timer | None = None
+        self._showing = threading.RLock()
+
+    def add(self, index: int, data: bytes) -> None:
+        with self._showing:
+            if not self._is_holding:
+                self._show([index], data)
+                return
+            self._held[index] += data
+            if data and self._may_give_up and not self._timer:
+                self._timer = threading.Timer(_FOLD_SECONDS, self._give_up)
+                self._timer.daemon = True
+                self._timer.start()
+            if self._may_give_up and len(self._held[index]) > _FOLD_BYTES:
+                self._give_up()
+
+    def finish(self) -> None:
+        with self._showing:
+            groups: dict[object, list[int]] = {}
+            for index, data in self._held.items():
+                groups.setdefault(bytes(data) if self._is_holding else index, []).append(index)
+            for indexes in groups.values():
+                self._show(indexes, bytes(self._held[indexes[0]]))
+                self._view.write(self._label(indexes), self._lines[indexes[0]].finish())
+            self._held.clear()
+            self._view.clear()
+
+    def as_json(self, statuses: dict[int, int | None]) -> list[dict[str, Any]]:
+        return [
+            {
+                "machine": index,
+                "status": statuses.get(index),
+                "output": data.decode(errors="replace"),
+            }
+            for index, data in self._held.items()
+        ]
+
+    def _give_up(self) -> None:
+        with self._showing, suppress(BrokenPipeError):
+            self._is_holding = False
+            for index, data in self._held.items():
+                self._show([index], bytes(data))
+                data.clear()
+
+    def _show(self, indexes: list[int], data: bytes) -> None:
+        lines = self._lines[indexes[0]]
+        self._view.write(self._label(indexes), lines.feed(data), lines.progress)
+
+    def _label(self, indexes: list[int]) -> str:
+        spans = machines_text(indexes).partition(" ")[2].replace(" ", "")
+        return f"m{spans}" if len(self._lines) > 1 else ""

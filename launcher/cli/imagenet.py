@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
+from functools import partial
 from typing import Any
 
 import click
 
+from ..clouds.base import Request
 from ..errors import UsageError
 from ..plan.build import worker_counts
 from ..runs import planning
 from ..spec import recipes, settings
-from ..spec.run import RunSpec
+from ..spec.run import REMOTE, RunSpec
 from . import options
-from .launching import Switches, launch
+from .launching import Switches, choose_cloud, launch
 
 
 @click.command(cls=options.WithTail, options_metavar="[OPTIONS] [-- TRAINER OPTIONS...]")
@@ -36,26 +38,30 @@ def imagenet(
     """
     switches = Switches.take(flags)
     chosen = {"name": "imagenet", **settings.resolve(options.given(flags))}
-    seen, _ = planning.preview(chosen.get("cloud", "local"), chosen["name"], chosen.get("machines"))
-    workers = worker_counts(chosen.get("launcher", ""), chosen.get("nproc_per_node"), seen.machines)
-    spec = recipes.imagenet(
+    opening = choose_cloud(chosen["name"], chosen)
+    recipe = partial(
+        recipes.imagenet,
         chosen,
-        sum(workers),
         schedule=schedule,
         epochs=epochs,
         arch=arch,
         synthetic_data=synthetic_data,
         extra=tail,
     )
-    if help_text := _ask_the_trainer(spec):
+    if help_text := _ask_the_trainer(recipe(workers=1)):
         print(help_text, end="")
-    else:
-        launch(spec, chosen, switches)
+        return
+    wanted = Request(chosen.get("machines"), hosts=chosen.get("hosts", ()))
+    seen, _ = planning.preview(chosen["cloud"], chosen["name"], wanted, not switches.dry_run)
+    workers = worker_counts(chosen.get("launcher", ""), chosen.get("nproc_per_node"), seen.machines)
+    launch(recipe(workers=sum(workers)), opening, switches)
 
 
 def _ask_the_trainer(spec: RunSpec) -> str:
     """Have the trainer check its arguments, which needs no torch. Returns its help, if asked."""
-    arguments = [word.replace("{data_dir}", spec.data or "") for word in spec.command.arguments]
+    # Data that only the machines have cannot be looked at from here.
+    data = "--synthetic-data" if (spec.data or "").startswith(REMOTE) else spec.data or ""
+    arguments = [data if word == "{data_dir}" else word for word in spec.command.arguments]
     checked = subprocess.run(
         [sys.executable, "-P", "-m", recipes.TRAINER, "--check", *arguments],
         capture_output=True,

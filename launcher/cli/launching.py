@@ -10,23 +10,21 @@ from typing import Any
 
 import click
 
-from ..cluster.lines import printable
+from ..cluster import machines
 from ..errors import UsageError
-from ..plan.build import PORT
 from ..runs import planning
 from ..runs import run as runs
 from ..runs.journal import SETUP, WORKER, Source
-from ..runs.planning import Plan
 from ..runs.run import Run
 from ..spec.run import RunSpec
 from ..spec.settings import Settings
-from ..spec.units import count_text, size_text
 from . import console, report
+from .dry_run import plan_text
 from .view import View
 
 NO_CLOUD = (
     "No cloud was named, so the machines are local: folders and processes on this computer. "
-    "Choose one with --cloud."
+    "Choose one with --cloud or --hosts."
 )
 
 
@@ -52,14 +50,20 @@ class Switches:
         return switches
 
 
-def launch(spec: RunSpec, settings: Settings, switches: Switches) -> None:
-    plan = planning.plan(spec, switches.output)
-    opening = [] if "cloud" in settings else [NO_CLOUD]
+def choose_cloud(name: str, settings: Settings) -> list[str]:
+    """Settle the job's cloud in `settings`. Returns what to tell the user of that."""
+    named = settings.get("cloud")
+    settings["cloud"] = machines.cloud_of(name, named)
+    return [NO_CLOUD] if not named and settings["cloud"] == "local" else []
+
+
+def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
+    plan = planning.plan(spec, switches.output, online=not switches.dry_run)
     if switches.dry_run:
         if switches.as_json:
             console.as_json(plan.as_json())
         else:
-            print(_plan_text(plan, opening), end="")
+            print(plan_text(plan, opening), end="")
         return
     run = runs.start(plan, keep=switches.keep, resume_from=_resume_from(spec.name, switches))
     for note in [*opening, *plan.notes]:
@@ -115,38 +119,3 @@ def _resume_from(name: str, switches: Switches) -> Path | None:
             raise
         console.say(str(unfinished).split("\n")[0])
         return runs.checkpoints_to_resume(name, click.confirm("Resume it?", True, err=True))
-
-
-def _plan_text(plan: Plan, opening: list[str]) -> str:
-    """Commands as they would run, and all else as comments, so that any part can be pasted."""
-    spec = plan.spec
-    machines = count_text(len(plan.machines), f"{spec.cloud} machine")
-    facts = [
-        *opening,
-        f"Dry run of {spec.name}, run {plan.number}. Nothing was started.",
-        f"{'Make' if plan.is_new_job else 'Use'} {machines}.",
-        *plan.notes,
-        *(f"warning: {warning}" for warning in plan.warnings),
-    ]
-    if plan.selection:
-        files = count_text(len(plan.selection.entries), "file")
-        facts.append(f"Sync {files} ({size_text(plan.selection.size)}) from {plan.selection.root}.")
-    if spec.setup and not spec.skip_setup:
-        facts += ["Set up, unless unchanged:", *(f"  {line}" for line in spec.setup.splitlines())]
-    if spec.secret:
-        facts.append(f"Pass as secrets: {', '.join(spec.secret)}.")
-    facts.append(f"Collect {', '.join(['logs', 'checkpoints', 'outputs', *spec.collect])}")
-    facts.append(f"  into {plan.output}.")
-    facts.append(f"${PORT.variable} stands for {PORT.meaning}.")
-    parts = [_comment("\n".join(facts))]
-    for machine in plan.machines:
-        first, last = machine.ranks[0], machine.ranks[-1]
-        ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
-        parts.append(
-            _comment(f"machine {machine.index}: {machine.address}, {ranks}") + machine.script
-        )
-    return "\n".join(parts)
-
-
-def _comment(text: str) -> str:
-    return "".join(f"# {printable(line)}\n" for line in text.split("\n"))

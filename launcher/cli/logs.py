@@ -19,7 +19,7 @@ from .view import View
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @click.option("--follow", "-f", is_flag=True, help="Go on until the run ends.")
 @options.machine
 @click.option("--rank", type=click.IntRange(0), metavar="R", help="Only this rank.")
@@ -62,7 +62,7 @@ def logs(
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.as_json
 def attach(name: str, as_json: bool) -> None:
     """Follow a run to its end, and exit as `run` would. Ctrl-C cancels the run."""
@@ -70,7 +70,7 @@ def attach(name: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.as_json
 def cancel(name: str, as_json: bool) -> None:
     """End a job's run, and collect its results."""

@@ -8,6 +8,7 @@ from ..clouds import registry
 from ..clouds.base import Request
 from ..cluster import machines
 from ..cluster.link import Link
+from ..plan.shell import readable
 from ..runs import planning
 from ..runs import record as records
 from ..runs import run as runs
@@ -15,12 +16,12 @@ from ..spec import settings
 from ..spec.run import check_name
 from ..spec.units import count_text
 from . import console, options
-from .launching import NO_CLOUD
+from .launching import choose_cloud
 from .status import job_json
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.where
 @options.dry_run
 @options.as_json
@@ -28,24 +29,25 @@ from .status import job_json
 def up(name: str, dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
     """Make machines, and keep them until `down`. A job that exists is reused."""
     chosen = settings.resolve(options.given(flags))
-    cloud, count = chosen.get("cloud", "local"), chosen.get("machines")
-    seen, is_new = planning.preview(cloud, name, count)
-    for note in [*([] if "cloud" in chosen else [NO_CLOUD]), *seen.notes]:
+    opening = choose_cloud(name, chosen)
+    cloud, wanted = chosen["cloud"], Request(chosen.get("machines"), hosts=chosen.get("hosts", ()))
+    seen, is_new = planning.preview(cloud, name, wanted, not dry_run)
+    for note in [*opening, *seen.notes]:
         console.say(note)
     if not dry_run:
-        machines.bring_up(registry.get(cloud), name, Request(count))
+        machines.bring_up(registry.get(cloud), name, wanted)
         _report(name, "is up", as_json)
     elif as_json:
         plan = {"name": name, "cloud": cloud, "new_job": is_new, "requests": list(seen.requests)}
-        addresses = [{"index": m.index, "address": m.address} for m in seen.machines]
+        addresses = [{"index": m.index, "address": readable(m.address)} for m in seen.machines]
         console.as_json({**plan, "machines": addresses})
     else:
-        what = count_text(len(seen.machines), f"{cloud} machine")
+        what = f"{count_text(len(seen.machines), 'machine')} on the {cloud} cloud"
         console.result(f"Dry run of {name}: {'make' if is_new else 'use'} {what}.")
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.as_json
 def stop(name: str, as_json: bool) -> None:
     """Stop a job's machines, and keep their files. A run that is going is cancelled."""
@@ -56,7 +58,7 @@ def stop(name: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.as_json
 def start(name: str, as_json: bool) -> None:
     """Start a job's stopped machines."""
@@ -65,10 +67,11 @@ def start(name: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.as_json
 @options.yes
-def down(name: str, as_json: bool, yes: bool) -> None:
+@click.option("--forget", is_flag=True, help="Also drop hosts that cannot be reached.")
+def down(name: str, as_json: bool, yes: bool, forget: bool) -> None:
     """Release a job's machines for good. A run that is going is cancelled and collected first."""
     if not records.latest(check_name(name)):
         machines.require(name)
@@ -76,7 +79,7 @@ def down(name: str, as_json: bool, yes: bool) -> None:
         if left := runs.left_behind(name, links[0].machine.job_id):
             problem = f"the machines of {name} hold results that no run collected:"
             console.confirm(problem, console.some(left), "Delete them?", yes)
-        machines.release(links)
+        machines.release(links, forget)
     _report(name, "has been released", as_json)
 
 

@@ -22,9 +22,14 @@ _COMMANDS = {
     "cancel": ("logs", "End a job's run, and collect its results."),
     "exec": ("execute", "Run a command on a job's machines."),
     "cp": ("copy", "Copy files to or from a job's machines."),
+    "sync": ("copy", "Send a folder's changes to a job's machines."),
+    "ssh": ("login", "Open a shell on a machine."),
+    "ssh-config": ("login", "Print ssh settings for a job's machines."),
+    "tensorboard": ("login", "Show a run's TensorBoard here."),
     "stop": ("machines", "Stop a job's machines, and keep their files."),
     "start": ("machines", "Start a job's stopped machines."),
     "down": ("machines", "Release a job's machines for good."),
+    "completion": ("completion", "Print a shell's completion script."),
 }
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141

@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
+from ..cluster import machines
 from ..cluster.link import Link
 from ..errors import UsageError, machines_text
+from ..runs import record as records
 from ..spec.document import Value
 from ..spec.run import LAUNCHERS, NCCL_PRESETS
 from ..spec.settings import CLOUDS
@@ -41,24 +43,40 @@ def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
+_files = click.Path().shell_complete
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 yes = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
 dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and do nothing.")
 machine = click.option("--machine", type=int, metavar="I", help="Only this machine, from 0.")
 
+
+def job_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    return sorted(
+        name for name in {*machines.every_job(), *records.names()} if name.startswith(start)
+    )
+
+
+job = click.argument("name", shell_complete=job_names)
+
 where = _all(
+    click.option(
+        "--hosts", metavar="FILE", shell_complete=_files, help="Your own machines, one a line."
+    ),
     click.option("--cloud", metavar="|".join(CLOUDS), help="Where the machines come from."),
-    click.option("--machines", metavar="N", help="How many. [default: 1, or all of the job's]"),
+    click.option("--machines", metavar="N", help="How many. [default: all there are, or 1]"),
 )
 
 launch = _all(
     click.option("--name", metavar="NAME", help="The job to make or reuse."),
     where,
+    click.option("--conda-env", metavar="NAME|FILE", help="A conda environment, or its YAML file."),
+    click.option("--venv", metavar="PATH", help="A virtual environment, made if need be."),
     click.option("--setup", metavar="COMMANDS", help="Shell text to run first, when it changes."),
     click.option("--skip-setup", is_flag=True, default=None, help="Do not run the set-up."),
     click.option("--env", metavar="NAME=VALUE", multiple=True, help="Set a variable."),
     click.option("--secret", metavar="NAME", multiple=True, help="Pass on a variable, masked."),
-    click.option("--data", metavar="DIR", help="The data folder: GPULAUNCH_DATA_DIR."),
+    click.option("--data", metavar="DIR|remote:PATH", help="The data, here or on the machines."),
     click.option("--collect", metavar="PATH", multiple=True, help="Also bring this path home."),
     click.option("--collect-limit", metavar="SIZE", help="For unasked files. [default: 500MB]"),
     click.option("--launcher", metavar="|".join(LAUNCHERS), help="[default: torchrun]"),

@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..spec import settings
 from ..spec.document import Value
 from . import options
-from .launching import Switches, launch
+from .launching import Switches, choose_cloud, launch
 
 
 @click.command(cls=options.WithTail)
@@ -32,4 +32,5 @@ def run(job_file: Path | None, tail: list[str], **flags: Any) -> None:
         )
     given = options.given(flags) | ({"command": Value.of(tail, "the command")} if tail else {})
     chosen = {"workdir": str(Path.cwd()), **settings.resolve(given, job_file)}
-    launch(settings.run_spec(chosen), chosen, switches)
+    opening = choose_cloud(settings.run_spec(chosen).name, chosen)
+    launch(settings.run_spec(chosen), opening, switches)

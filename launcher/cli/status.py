@@ -33,7 +33,7 @@ def ls(everything: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@options.job
 @options.as_json
 def status(name: str, as_json: bool) -> None:
     """Show a job's machines and its last run."""
@@ -44,18 +44,22 @@ def status(name: str, as_json: bool) -> None:
         {
             "index": link.index,
             "state": link.machine.state,
+            "host": link.machine.public_address,
             "address": link.facts.address,
             "gpus": link.facts.gpus,
-            "home": link.facts.home,
+            "workdir": link.facts.workdir,
         }
         for link in links
     ]
     if as_json:
         console.as_json({**job, "tasks": tasks})
         return
-    console.result(f"{name}: {job['state']}, {count_text(len(links), job['cloud'] + ' machine')}")
+    size = count_text(len(links), "machine")
+    console.result(f"{name}: {job['state']}, {size} on the {job['cloud']} cloud")
     if tasks:
-        console.table(("MACHINE", "STATE", "ADDRESS", "GPUS", "HOME"), map(_values, tasks))
+        console.table(
+            ("MACHINE", "STATE", "HOST", "ADDRESS", "GPUS", "WORKDIR"), map(_values, tasks)
+        )
     if last:
         left = [f"  left behind  {line}" for line in console.some(last.left_behind) if links]
         console.result("\n".join([*report.summary(last), *left, *filter(None, [last.error])]))

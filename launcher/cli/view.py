@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import TextIO
 
-from ..runs.journal import SETUP, Message, Output
+from ..runs.journal import SETUP, Event, Message, Progress
 from . import console
 
 _PROGRESS_SECONDS = 5  # Between two states of a progress bar, where it cannot be redrawn.
@@ -20,13 +20,15 @@ class View:
         self._has_bar = False
         self._last_shown: dict[str, float] = {}
 
-    def show(self, events: Iterable[Message | Output]) -> None:
+    def show(self, events: Iterable[Event]) -> None:
         """A run's events. Its set-up and the supervisor's messages count as progress."""
         try:
             for event in events:
                 if isinstance(event, Message):
                     self.clear()
                     (console.warn if event.is_warning else console.say)(event.text)
+                elif isinstance(event, Progress):
+                    self.transfer(event.text)
                 else:
                     out = sys.stderr if event.source.kind == SETUP else self._out
                     self.write(event.source.label, event.lines, event.progress, out)
@@ -44,6 +46,13 @@ class View:
             out.flush()
         if progress and self._show_progress:
             self._progress(label, prefix + progress)
+
+    def transfer(self, text: str) -> None:
+        """Show a transfer's progress, or take it away."""
+        if text:
+            self._progress("", text)
+        else:
+            self.clear()
 
     def clear(self) -> None:
         if self._has_bar:

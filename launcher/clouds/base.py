@@ -1,11 +1,13 @@
 """What every cloud provides."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..plan.facts import Facts
-from ..remote.channel import Stream
+from ..plan.shell import Placeholder
+from ..remote.channel import Channel
+from ..remote.openssh import OpenSsh
 
 RUNNING, STOPPED = "running", "stopped"
 
@@ -19,6 +21,7 @@ class Request:
     image: str = ""
     disk_size: int | None = None
     spot: bool = False
+    hosts: Sequence[str] = ()  # Lines of a hosts file.
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,14 @@ class Machine:
     instance_type: str
     image: str
     facts: Facts
+    host: str = ""  # Its line in the hosts file.
+    ssh_port: int = 22  # At its private address.
+    access: Mapping[str, Any] = field(default_factory=dict)  # For its cloud alone to read.
 
     @property
     def label(self) -> str:
-        return f"machine {self.facts.index} of {self.job}"
+        host = f" ({self.host.split()[0]})" if self.host else ""
+        return f"machine {self.facts.index} of {self.job}{host}"
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Preview:
     machines: Sequence[Facts]
     requests: Sequence[Mapping[str, Any]] = ()
     notes: Sequence[str] = ()
+    placeholders: Sequence[Placeholder] = ()
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,8 @@ class Cloud(Protocol):
     def machines(self, job: str | None = None) -> list[Machine]:
         """The machines that exist, of one job or of all, ordered by job and index."""
 
-    def preview(self, job: str, request: Request) -> Preview:
-        """Changes nothing, and needs no credentials."""
+    def preview(self, job: str, request: Request, *, online: bool) -> Preview:
+        """Changes nothing. Unless `online`, it needs no credentials and no network."""
 
     def check(self, needs: Needs) -> None:
         """Raise UsageError if new machines are known to lack something."""
@@ -71,8 +79,11 @@ class Cloud(Protocol):
     def create(self, job: str, job_id: str, request: Request) -> list[Machine]:
         """Make all of a new job's machines, or none."""
 
-    def connect(self, machine: Machine) -> Stream:
+    def connect(self, machine: Machine) -> Channel:
         """Start the agent. Raises MachineError if the machine is stopped or gone."""
+
+    def ssh(self, machine: Machine) -> OpenSsh | None:
+        """How a person logs in. None if the machine is this computer."""
 
     def start(self, machine: Machine) -> None: ...
 
@@ -81,6 +92,9 @@ class Cloud(Protocol):
 
     def release(self, machine: Machine) -> None:
         """Give it up for good. Releasing what is gone succeeds."""
+
+    def forget(self, machine: Machine) -> None:
+        """Drop a machine that cannot be reached from the list, leaving what is on it."""
 
     def logdir_root(self, machine: Machine) -> str:
         """Where the log folders of `Task.logdir` are made."""

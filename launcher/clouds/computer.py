@@ -1,13 +1,11 @@
 """What this computer has to share out among local machines."""
 
 import os
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from ..agent import probe
 from ..errors import GpulaunchError
-
-_NVIDIA_SMI_SECONDS = 20
 
 
 def gpus() -> list[str]:
@@ -15,18 +13,12 @@ def gpus() -> list[str]:
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen in ("", "-1"):
         return []
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "--list-gpus"], capture_output=True, timeout=_NVIDIA_SMI_SECONDS
-        )
-    except OSError:
-        return []
-    except subprocess.TimeoutExpired:
+    count = probe.gpu_count()
+    if count is None:
         raise GpulaunchError(
-            f"nvidia-smi did not answer within {_NVIDIA_SMI_SECONDS} s",
+            f"nvidia-smi did not answer within {probe.NVIDIA_SMI_SECONDS} s",
             "To run on the CPU, set CUDA_VISIBLE_DEVICES to empty text.",
-        ) from None
-    count = sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+        )
     if chosen is None or not count:
         return [str(index) for index in range(count)]
     names = []
@@ -36,14 +28,6 @@ def gpus() -> list[str]:
             break
         names.append(name)
     return names
-
-
-def cpus() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # "max" stands for no limit.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return max(1, min(count or 1, quota // period))
-    return count or 1
 
 
 def free_memory() -> int:

@@ -1,7 +1,6 @@
 """The local cloud: each machine is a home folder and some processes on this computer."""
 
 import os
-import pwd
 import re
 import shlex
 import shutil
@@ -10,21 +9,24 @@ import sys
 import sysconfig
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from .. import store
-from ..agent import keepers, processes
+from ..agent import keepers, probe, processes
 from ..agent.folders import remove_tree
 from ..agent.state import State
-from ..errors import MachineError, UsageError
+from ..errors import UsageError
 from ..plan.facts import Facts
-from ..plan.needs import missing_modules
-from ..remote.channel import AGENT_ARGUMENTS, STATE_FOLDER, ProcessStream, Stream
+from ..plan.needs import missing_modules, missing_programs
+from ..remote.channel import Channel
+from ..remote.login import explain_exit
+from ..remote.stream import STARTER, ProcessStream
 from ..spec.units import size_text
 from . import computer
 from .base import RUNNING, STOPPED, Machine, Needs, Preview, Request
+from .records import Records
 
 # A rented machine would have none of the user's variables, and a rehearsal should show that. These
 # few describe the computer rather than the job.
@@ -33,24 +35,19 @@ _INHERITED = re.compile(
     r"|CUDA_(HOME|PATH|DEVICE_ORDER)|CONDA_EXE|MAMBA_(EXE|ROOT_PREFIX)|PYENV_(ROOT|VERSION)"
     r"|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|PIP_\w+|(?i:(https?|no)_proxy)"
 )
-_RECORD = "machine.json"
 
 
 class LocalCloud:
     name = "local"
 
     def __init__(self) -> None:
-        self._root = store.home() / "local"
+        self._records = Records(self.name)
+        self._root = self._records.root
 
     def machines(self, job: str | None = None) -> list[Machine]:
-        found = []
-        for path in self._root.glob(f"{job or '[!.]*'}/*/{_RECORD}"):
-            with suppress(FileNotFoundError):
-                fields = store.read_record(path)
-                found.append(Machine(**{**fields, "facts": Facts(**fields["facts"])}))
-        return sorted(found, key=lambda machine: (machine.job, machine.facts.index))
+        return self._records.machines(job)
 
-    def preview(self, job: str, request: Request) -> Preview:
+    def preview(self, job: str, request: Request, *, online: bool) -> Preview:
         if ":" in str(self._root):
             raise UsageError(
                 f"local machines cannot live in {self._root}: a ':' would split their search paths",
@@ -68,9 +65,9 @@ class LocalCloud:
     def check(self, needs: Needs) -> None:
         if missing := [name for name in needs.modules if not find_spec(name)]:
             raise missing_modules(sys.executable, missing)
-        for program in needs.programs:
-            if program not in _PYTHONS and not shutil.which(program, path=_search_path()):
-                raise UsageError(f"there is no program called {program} on this computer")
+        wanted = [name for name in needs.programs if name not in _PYTHONS]
+        if missing := [name for name in wanted if not shutil.which(name, path=_search_path())]:
+            raise missing_programs(missing)
         if needs.memory > (free := computer.free_memory()):
             raise UsageError(
                 f"these local machines need about {size_text(needs.memory)} of memory, "
@@ -91,51 +88,46 @@ class LocalCloud:
                 image=request.image,
                 facts=facts,
             )
-            for facts in self.preview(job, request).machines
+            for facts in self.preview(job, request, online=True).machines
         ]
-        # Built aside and renamed, so that the job appears whole or not at all.
-        draft = store.folder("local") / f".{job}"
-        for leftover in (draft, self._root / job):
-            if leftover.exists():
-                remove_tree(str(leftover))
-        for machine in machines:
-            _furnish(draft / str(machine.facts.index), machine)
-        draft.rename(self._root / job)
+        self._records.add(machines, _furnish)
         return machines
 
-    def connect(self, machine: Machine) -> Stream:
-        current = self._current(machine)
-        if not current:
-            raise MachineError(f"{machine.label} is gone")
-        if current.state == STOPPED:
-            raise MachineError(f"{machine.label} is stopped", f"Run: gpulaunch start {machine.job}")
+    def connect(self, machine: Machine) -> Channel:
+        self._records.require_running(machine)
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         env |= {
-            "PATH": f"{self._folder(machine) / 'bin'}:{_search_path()}",
+            "PATH": f"{self._records.folder(machine) / 'bin'}:{_search_path()}",
             "PYTHONUSERBASE": site.getuserbase(),  # It would otherwise move with HOME.
             processes.MARK: State(machine.facts.state).mark("agent"),
             **machine.facts.identity,
         }
-        return ProcessStream([sys.executable, *AGENT_ARGUMENTS], env, Path(machine.facts.home))
+        argv = [sys.executable, "-I", "-S", "-c", STARTER, machine.facts.state]
+        explain = partial(explain_exit, machine.label)
+        stream = ProcessStream(argv, explain, env, Path(machine.facts.home))
+        return Channel(stream, machine.label, machine.facts)
+
+    def ssh(self, machine: Machine) -> None:
+        return None
 
     def start(self, machine: Machine) -> None:
-        self._set_state(machine, RUNNING)
+        self._records.set_state(machine, RUNNING)
 
     def stop(self, machine: Machine) -> None:
-        if self._set_state(machine, STOPPED):
+        if self._records.state(machine):
+            self._records.set_state(machine, STOPPED)
             keepers.stop_all(State(machine.facts.state))
 
     def release(self, machine: Machine) -> None:
-        if not self._current(machine):
-            return
-        self.stop(machine)
-        folder = self._folder(machine)
-        # The record goes last, so that a release that is cut short can be repeated.
-        for part in ("home", ""):
+        if self._records.state(machine):
+            self.stop(machine)
+            # The record goes last, so that a release that is cut short can be repeated.
             with suppress(FileNotFoundError):
-                remove_tree(str(folder / part))
-        with suppress(OSError):
-            folder.parent.rmdir()
+                remove_tree(machine.facts.home)
+            self.forget(machine)
+
+    def forget(self, machine: Machine) -> None:
+        self._records.remove(machine)
 
     def logdir_root(self, machine: Machine) -> str:
         return str(store.folder("logdirs"))
@@ -153,51 +145,30 @@ class LocalCloud:
             index=index,
             address="127.0.0.1",
             interface="lo0" if sys.platform == "darwin" else "lo",
+            network="127.0.0.0/8",
             home=str(home),
-            state=str(home / STATE_FOLDER),
-            user=_user(),
+            folder=str(home),
+            user=probe.user(),
             gpus=len(share),
-            cpus=max(1, computer.cpus() // count),
+            cpus=max(1, probe.cpus() // count),
+            is_local=True,
             identity={**identity, "CUDA_VISIBLE_DEVICES": ",".join(share)},
         )
-
-    def _folder(self, machine: Machine) -> Path:
-        return self._root / machine.job / str(machine.facts.index)
-
-    def _current(self, machine: Machine) -> Machine | None:
-        with suppress(FileNotFoundError):
-            fields = store.read_record(self._folder(machine) / _RECORD)
-            if fields["job_id"] == machine.job_id:
-                return replace(machine, state=fields["state"])
-        return None
-
-    def _set_state(self, machine: Machine, state: str) -> bool:
-        if not self._current(machine):
-            return False
-        store.write_record(self._folder(machine) / _RECORD, asdict(replace(machine, state=state)))
-        return True
 
 
 _PYTHONS = ("python", "python3")
 
 
-def _furnish(folder: Path, machine: Machine) -> None:
+def _furnish(folder: Path) -> None:
     (folder / "home").mkdir(parents=True)
     (folder / "bin").mkdir()
     # Scripts, not links: through a link from elsewhere, Python loses its virtual environment.
     for name in _PYTHONS:
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
-    store.write_record(folder / _RECORD, asdict(machine))
 
 
 def _search_path() -> str:
     """PATH, with the programs of the launcher's Python environment on it."""
     path, scripts = os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")
     return path if scripts in path.split(":") else f"{scripts}:{path}"
-
-
-def _user() -> str:
-    with suppress(KeyError):
-        return pwd.getpwuid(os.getuid()).pw_name
-    return str(os.getuid())

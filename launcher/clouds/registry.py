@@ -10,6 +10,10 @@ def get(name: str) -> Cloud:
         from .local import LocalCloud
 
         return LocalCloud()
+    if name == "hosts":
+        from .hosts import HostsCloud
+
+        return HostsCloud()
     raise UsageError(f"there is no cloud called {name!r}", f"The clouds are: {', '.join(CLOUDS)}.")
 
 

@@ -42,7 +42,7 @@ def follow(link: Link, name: str, sink: Sink, submit: dict[str, Any] | None = No
     """Pass a command's output to `sink` until it ends. With `submit`, queue the command first."""
     offset = 0
     while True:
-        reply, data = link.channel.exchange(
+        reply, data = link.exchange(
             "run" if submit else "wait", name=name, offset=offset, patience=PATIENCE, **submit or {}
         )
         submit = None
@@ -55,7 +55,7 @@ def follow(link: Link, name: str, sink: Sink, submit: dict[str, Any] | None = No
 def output_so_far(link: Link, name: str) -> bytes:
     output = bytearray()
     while True:
-        reply, data = link.channel.exchange("wait", name=name, offset=len(output), patience=0)
+        reply, data = link.exchange("wait", name=name, offset=len(output), patience=0)
         output += data
         if not reply["more"]:
             return bytes(output)

@@ -4,82 +4,113 @@ import errno
 import glob
 import os
 import posixpath
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..agent import files
 from ..agent.files import FOLDER
 from ..errors import UsageError
+from ..parallel import on_all
 from ..plan import shell
 from ..remote import transfer
 from ..remote.selection import Selection
 from .link import Link, new_name
+from .progress import Meter, Show
+from .spread import spread
 
 _RSYNC_EXCLUDES = {".ssh", ".cache", "__pycache__", ".eggs"}
 
 
-def upload(link: Link, source: str, target: str, dont_overwrite: bool = False) -> None:
+def upload(
+    links: Sequence[Link],
+    source: str,
+    target: str,
+    dont_overwrite: bool = False,
+    show: Show | None = None,
+) -> None:
     source = os.path.expanduser(source)
+    pairs = [(source, target or _base_name(source))]
     if "*" in source and not os.path.exists(source):
-        for match in sorted(glob.glob(source)):
-            _upload(link, match, posixpath.join(target, _base_name(match)), dont_overwrite)
-    else:
-        _upload(link, source, target or _base_name(source), dont_overwrite)
+        pairs = [(m, posixpath.join(target, _base_name(m))) for m in sorted(glob.glob(source))]
+    for path, place in pairs:
+        entries = list(files.scan(_existing(path), follow=True))
+        destination = _destination(links, path, place)
+        wanting = _lacking(links, destination) if dont_overwrite else links
+        spread(wanting, Path(path), entries, destination, "copy", show)
 
 
-def rsync(link: Link, source: str, target: str, exclude_git: bool = False) -> None:
+def rsync(links: Sequence[Link], source: str, target: str, exclude_git: bool = False) -> None:
     source = _existing(os.path.expanduser(source))
     excludes = _RSYNC_EXCLUDES | ({".git"} if exclude_git else set())
 
     def skip(path: str) -> bool:
         return os.path.basename(path) in excludes or "/wandb/run-" in f"/{path}"
 
-    if not os.path.isdir(source):
-        destination = _file_target(link, source, target or "~")
-    elif os.path.basename(source) in ("", ".", ".."):
-        destination = link.path(target)
-    else:
-        destination = posixpath.join(link.path(target), _base_name(source))
+    if os.path.isdir(source) and os.path.basename(source) not in ("", ".", ".."):
+        target = posixpath.join(target, _base_name(source))
     entries = list(files.scan(source, skip=skip))
-    transfer.update(link.channel, Path(source), entries, destination, prune=False)
+    spread(links, Path(source), entries, _destination(links, source, target or "~"), "update")
 
 
-def sync(link: Link, selection: Selection, target: str | None = None, window: int = 0) -> None:
+def sync(
+    links: Sequence[Link],
+    selection: Selection,
+    target: str | None = None,
+    window: int = 0,
+    show: Show | None = None,
+) -> None:
     """Mirror a selection. A shell that is still at home moves to the default target."""
-    folder = link.facts.workdir if target is None else link.path(target)
-    transfer.update(link.channel, selection.root, selection.entries, folder, prune=True)
-    if target is None and link.call("directory", window=window) == link.facts.home:
-        text = f'[ "$PWD" != {shell.quote(link.facts.home)} ] || cd {shell.quote(folder)}'
+
+    def folder(link: Link) -> str:
+        return link.facts.workdir if target is None else link.path(target)
+
+    def enter(link: Link) -> None:
+        text = f'[ "$PWD" != {shell.quote(link.facts.home)} ] || cd {shell.quote(folder(link))}'
         link.call("enter", name=new_name(), text=text, window=window)
 
+    spread(links, selection.root, selection.entries, folder, "mirror", show)
+    if target is None:
+        on_all(links, enter)
 
-def download(link: Link, source: str, target: str) -> Path:
+
+def download(link: Link, source: str, target: str, show: Show | None = None) -> Path:
     path = link.path(source)
-    entries = transfer.scan(link.channel, path, follow=True)
+    entries = link.scan(path, follow=True)
     if not entries:
         raise OSError(errno.EINVAL, f"Not a file or a folder on {link.machine.label}", path)
     destination = Path(os.path.expanduser(target) or posixpath.basename(path))
     if entries[0].kind != FOLDER and (destination.is_dir() or target.endswith("/")):
         destination /= posixpath.basename(path)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    transfer.fetch(link.channel, path, entries, destination.resolve())
+    with Meter("fetching", show) as meter:
+        meter.total = sum(entry.size for entry in entries)
+        root = destination.resolve()
+        link.persist(
+            lambda channel: transfer.fetch(channel, path, entries, root, count=meter.count)
+        )
     return destination
 
 
-def _upload(link: Link, source: str, target: str, dont_overwrite: bool) -> None:
-    is_folder = os.path.isdir(_existing(source))
-    destination = link.path(target) if is_folder else _file_target(link, source, target)
-    if not (dont_overwrite and link.call("kinds", paths=[destination])[0]):
-        entries = list(files.scan(source, follow=True))
-        transfer.send(link.channel, Path(source), entries, destination)
+def _destination(links: Sequence[Link], source: str, target: str) -> Callable[[Link], str]:
+    """Where a file, or a folder's contents, go on each machine. Folders above it are made."""
+    if os.path.isdir(source):
+        return lambda link: link.path(target)
+    paths = {}
+
+    def decide(link: Link) -> None:
+        path = link.path(target)
+        if target.endswith("/") or link.call("kinds", paths=[path]) == [FOLDER]:
+            path = posixpath.join(path, _base_name(source))
+        link.call("make_folders", paths=[posixpath.dirname(path)])
+        paths[link.index] = path
+
+    on_all(links, decide)
+    return lambda link: paths[link.index]
 
 
-def _file_target(link: Link, source: str, target: str) -> str:
-    """The path for one file, whose folder is made if need be."""
-    path = link.path(target)
-    if target.endswith("/") or link.call("kinds", paths=[path]) == [FOLDER]:
-        path = posixpath.join(path, _base_name(source))
-    link.call("make_folders", paths=[posixpath.dirname(path)])
-    return path
+def _lacking(links: Sequence[Link], path: Callable[[Link], str]) -> list[Link]:
+    kinds = on_all(links, lambda link: link.call("kinds", paths=[path(link)])[0])
+    return [link for link, kind in zip(links, kinds, strict=True) if not kind]
 
 
 def _existing(source: str) -> str:

@@ -1,12 +1,14 @@
 """A group of tasks that are told the same thing at once."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 
+from ..parallel import on_all
+from . import files
 from .link import Link
 from .logdir import logdir
-from .parallel import on_all
-from .task import AnyPath, Task, selection_for
+from .task import AnyPath, Task, sync
 
 
 class TaskGroup:
@@ -67,14 +69,13 @@ class TaskGroup:
     def upload(
         self, local_fn: AnyPath, remote_fn: AnyPath = "", dont_overwrite: bool = False
     ) -> None:
-        on_all(self.tasks, lambda task: task.upload(local_fn, remote_fn, dont_overwrite))
+        files.upload(self._links, os.fspath(local_fn), os.fspath(remote_fn), dont_overwrite)
 
     def rsync(self, local_fn: AnyPath, remote_fn: AnyPath = "", exclude_git: bool = False) -> None:
-        on_all(self.tasks, lambda task: task.rsync(local_fn, remote_fn, exclude_git))
+        files.rsync(self._links, os.fspath(local_fn), os.fspath(remote_fn), exclude_git)
 
     def sync(self, local_dir: AnyPath = ".", remote_dir: AnyPath | None = None) -> None:
-        selection = selection_for(local_dir)
-        on_all(self.tasks, lambda task: task._sync(selection, remote_dir))
+        sync(self._links, local_dir, remote_dir, self.tasks[0]._window)
 
     def write(self, remote_fn: AnyPath, contents: str | bytes) -> None:
         on_all(self.tasks, lambda task: task.write(remote_fn, contents))

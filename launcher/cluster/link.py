@@ -3,24 +3,35 @@
 import os
 import posixpath
 import threading
+import time
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from ..agent.files import Entry
 from ..clouds.base import Cloud, Machine
+from ..errors import Unreachable
 from ..remote.channel import Channel
+from ..remote.stream import reconnect_seconds
+
+T = TypeVar("T")
 
 # The longest that one request waits on the machine, so that an abandoned one ends soon.
 PATIENCE = 5.0
 
 
 class Link:
-    """Connects on first use, and again after the connection is lost."""
+    """Connects on first use. A connection that is lost is made again, and the request repeated."""
 
     def __init__(self, cloud: Cloud, machine: Machine) -> None:
         self.cloud = cloud
         self.machine = machine
         self.facts = machine.facts
         self.index = machine.facts.index
+        self.start = machine.facts.home  # Where relative paths start.
+        # Told of each failed try, with its number from 0. It may raise, to end the waiting.
+        self.on_loss: Callable[[Unreachable, int], None] = lambda error, number: None
+        self.given_up: Unreachable | None = None  # While set, requests fail with it at once.
         self._channel: Channel | None = None
         self._connecting = threading.Lock()
 
@@ -28,29 +39,54 @@ class Link:
     def channel(self) -> Channel:
         with self._connecting:
             if not (self._channel and self._channel.is_open):
-                self._channel = Channel(self.cloud.connect(self.machine), self.machine.label)
+                self._channel = self.cloud.connect(self.machine)
                 weakref.finalize(self, self._channel.close)
             return self._channel
 
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._channel and self._channel.is_open)
+
+    def persist(self, action: Callable[[Channel], T]) -> T:
+        """Do something that is safe to repeat. A machine that never answered is not waited for."""
+        deadline, tries = None, 0
+        while not self.given_up:
+            try:
+                return action(self.channel)
+            except Unreachable as error:
+                deadline = deadline or time.monotonic() + reconnect_seconds()
+                if not self._channel or time.monotonic() > deadline:
+                    raise
+                self.on_loss(error, tries)
+                time.sleep(min(0.2 * tries, 3))
+                tries += 1
+        raise self.given_up
+
     def call(self, operation: str, **arguments: Any) -> Any:
-        return self.channel.call(operation, **arguments)
+        return self.exchange(operation, **arguments)[0]
+
+    def exchange(self, operation: str, data: bytes = b"", **arguments: Any) -> tuple[Any, bytes]:
+        return self.persist(lambda channel: channel.exchange(operation, data, **arguments))
 
     def close(self) -> None:
         if self._channel:
             self._channel.close()
 
     def path(self, path: str | os.PathLike[str], start: str | None = None) -> str:
-        """An absolute path. `~` is the machine's home, where relative paths start by default."""
+        """An absolute path. `~` is the machine's home."""
         text = os.fspath(path)
         if text == "~" or text.startswith("~/"):
-            text, start = text[1:].lstrip("/"), None
-        return posixpath.normpath(posixpath.join(start or self.facts.home, text))
+            text, start = text[1:].lstrip("/"), self.facts.home
+        return posixpath.normpath(posixpath.join(start or self.start, text))
 
-    def write(self, path: str, data: bytes, *, private: bool = False) -> None:
-        self.channel.exchange("write", data, path=path, private=private)
+    def write(self, path: str, data: bytes, *, mode: int | None = None) -> None:
+        self.exchange("write", data, path=path, mode=mode)
 
     def read(self, path: str) -> bytes:
-        return self.channel.exchange("read", path=path)[1]
+        return self.exchange("read", path=path)[1]
+
+    def scan(self, root: str, *, follow: bool = False) -> list[Entry]:
+        return list(map(Entry._make, self.call("scan", root=root, follow=follow)))
 
 
 def new_name() -> str:

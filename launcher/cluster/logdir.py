@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Sequence
 
+from ..parallel import on_all
 from .link import Link
-from .parallel import on_all
 
 _claimed: dict[tuple[str, str], str] = {}
 _claiming = threading.Lock()

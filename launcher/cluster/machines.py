@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from .. import store
 from ..clouds import registry
 from ..clouds.base import STOPPED, Cloud, Machine, Request
-from ..errors import UsageError, machines_text
+from ..errors import MachineError, UsageError, machines_text
+from ..parallel import on_all
 from ..spec.run import check_name
 from ..spec.units import count_text
 from .link import Link, new_name
-from .parallel import on_all
+
+_ANOTHER_NAME = "Choose another name, or release the job first: gpulaunch down {}"
 
 
 def find(name: str, cloud: str | None = None) -> list[Link]:
@@ -36,13 +38,24 @@ def require(name: str, cloud: str | None = None) -> list[Link]:
     return links
 
 
+def cloud_of(name: str, chosen: str | None) -> str:
+    """The cloud for a job: its own if it exists, else the chosen one, else local."""
+    links = find(name)
+    if links and chosen not in (None, links[0].cloud.name):
+        raise UsageError(
+            f"the job {name} exists on the {links[0].cloud.name} cloud, not on {chosen}",
+            _ANOTHER_NAME.format(name),
+        )
+    return links[0].cloud.name if links else chosen or "local"
+
+
 def reusable(cloud: Cloud, name: str, request: Request) -> list[Machine]:
     """The existing machines that meet a request; none if the job has to be made."""
     machines = cloud.machines(check_name(name))
     if not machines:
         return []
-    remedy = f"Choose another name, or release the job first: gpulaunch down {name}"
-    count = request.count or machines[-1].facts.index + 1
+    remedy = _ANOTHER_NAME.format(name)
+    count = request.count or len(request.hosts) or machines[-1].facts.index + 1
     if missing := set(range(count)) - {machine.facts.index for machine in machines}:
         raise UsageError(
             f"the job {name} exists with {count_text(len(machines), 'machine')}, "
@@ -53,6 +66,9 @@ def reusable(cloud: Cloud, name: str, request: Request) -> list[Machine]:
         wanted, found = getattr(request, what), getattr(machines[0], what)
         if wanted and wanted != found:
             raise UsageError(f"the job {name} exists with {what} {found!r}, not {wanted!r}", remedy)
+    for machine, line in zip(machines[:count], request.hosts, strict=False):
+        if machine.host != line:
+            raise UsageError(f"the hosts file has {line} in place of {machine.host}", remedy)
     return machines[:count]
 
 
@@ -84,8 +100,19 @@ def stop(links: Sequence[Link]) -> None:
         link.close()
 
 
-def release(links: Sequence[Link]) -> None:
+def release(links: Sequence[Link], forget: bool = False) -> None:
+    """With `forget`, a machine that cannot be reached is dropped from the job all the same."""
+
+    def release_one(link: Link) -> None:
+        try:
+            link.cloud.release(link.machine)
+        except MachineError as error:
+            if not forget:
+                advice = f"To give up on it: gpulaunch down {link.machine.job} --forget"
+                raise MachineError(str(error), advice) from None
+            link.cloud.forget(link.machine)
+
     with store.lock(f"job-{links[0].machine.job}"):
-        on_all(links, lambda link: link.cloud.release(link.machine))
+        on_all(links, release_one)
     for link in links:
         link.close()

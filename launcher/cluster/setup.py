@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ..plan import shell
@@ -14,15 +14,22 @@ class Setup:
     """One script on one machine. Each `kind` of script is remembered separately."""
 
     def __init__(
-        self, link: Link, kind: str, script: str, directory: str, env: Mapping[str, str]
+        self,
+        link: Link,
+        kind: str,
+        script: str,
+        directory: str,
+        preamble: Sequence[str] = (),
+        inputs: str = "",
     ) -> None:
+        """The script is done while it, the shell text before it and `inputs` stay the same."""
         self._link = link
         self._script = script
         self._directory = directory
-        self._env = env
+        self._preamble = preamble
         self._file = f"{link.facts.state}/{kind}.sh"
         self._marker = f"{link.facts.state}/{kind}.done"
-        self._digest = hashlib.sha256(json.dumps([script, sorted(env.items())]).encode()).digest()
+        self._digest = hashlib.sha256(json.dumps([script, preamble, inputs]).encode()).digest()
 
     def is_done(self) -> bool:
         with suppress(FileNotFoundError):
@@ -31,18 +38,21 @@ class Setup:
 
     def stage(self) -> str:
         """Put the script on the machine. Returns the shell text that runs it."""
-        self._link.call("remove", paths=[self._marker])
-        self._link.write(self._file, self._script.encode(errors="surrogateescape"), private=True)
+        self.forget()
+        self._link.write(self._file, self._script.encode(errors="surrogateescape"), mode=0o600)
         file = shell.quote(self._file)
         return "\n".join(
             [
                 f"cd {shell.quote(self._directory)} || exit",
-                *shell.exports(self._env),
+                *self._preamble,
                 f"trap {shell.quote(f'__gpulaunch_stopped {file}')} ERR",
                 "set -eE -o pipefail",
                 f"source {file}",
             ]
         )
+
+    def forget(self) -> None:
+        self._link.call("remove", paths=[self._marker])
 
     def mark_done(self) -> None:
         self._link.write(self._marker, self._digest)
@@ -50,7 +60,7 @@ class Setup:
 
 def install(link: Link, script: str) -> None:
     """Run a job's install script in its home folder, unless it has been run."""
-    setup = Setup(link, "install", script, link.facts.home, {})
+    setup = Setup(link, "install", script, link.facts.home)
     if script.strip() and not setup.is_done():
         ending, output = commands.run_aside(link, setup.stage())
         ending.check("the install script", output)

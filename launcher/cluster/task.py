@@ -12,8 +12,9 @@ from pathlib import Path
 from ..agent.files import FOLDER
 from ..agent.state import polls
 from ..errors import CommandError, CommandTimeout, MachineError, UsageError
+from ..parallel import alone
 from ..plan import shell
-from ..remote.selection import Selection, select
+from ..remote.selection import select
 from ..spec import settings
 from ..spec.document import Value
 from . import commands, files, machines
@@ -40,6 +41,7 @@ class Task:
         self.public_ip = link.machine.public_address
         self.num_gpus = link.facts.gpus
         self.homedir = link.facts.home
+        self.workdir = link.facts.workdir
         self.zone = link.machine.zone
         self.last_status: int | None = None
 
@@ -89,7 +91,7 @@ class Task:
         label, name, output = commands.label(" && ".join(items)), new_name(), bytearray()
         request = self._request(_shell_text(items), label) | {"split": True}
         ending = commands.follow(self._link, name, output.extend, request)
-        errors = self._link.channel.exchange("errors", name=name)[1]
+        errors = self._link.exchange("errors", name=name)[1]
         self._conclude(ending, label, bytes(output) + errors, ignore_errors)
         return output.decode(errors="replace"), errors.decode(errors="replace")
 
@@ -133,18 +135,21 @@ class Task:
         self, local_fn: AnyPath, remote_fn: AnyPath = "", dont_overwrite: bool = False
     ) -> None:
         """Copy a file, the matches of a `*` pattern, or a folder's contents. Links are followed."""
-        files.upload(self._link, os.fspath(local_fn), os.fspath(remote_fn), dont_overwrite)
+        with alone():
+            files.upload([self._link], os.fspath(local_fn), os.fspath(remote_fn), dont_overwrite)
 
     def rsync(self, local_fn: AnyPath, remote_fn: AnyPath = "", exclude_git: bool = False) -> None:
         """Copy what has changed, with rsync's rule for a trailing slash. Nothing is deleted."""
-        files.rsync(self._link, os.fspath(local_fn), os.fspath(remote_fn), exclude_git)
+        with alone():
+            files.rsync([self._link], os.fspath(local_fn), os.fspath(remote_fn), exclude_git)
 
     def sync(self, local_dir: AnyPath = ".", remote_dir: AnyPath | None = None) -> None:
         """Mirror git's list of a folder's files into `remote_dir`.
 
-        That is `~/workdir` by default, and then a shell that still stands in home moves there.
+        That is `workdir` by default, and then a shell that still stands in home moves there.
         """
-        self._sync(selection_for(local_dir), remote_dir)
+        with alone():
+            sync([self._link], local_dir, remote_dir, self._window)
 
     def download(self, remote_fn: AnyPath, local_fn: AnyPath = "") -> Path:
         """Copy a file or a folder's contents to this computer. Returns where it is."""
@@ -177,15 +182,13 @@ class Task:
 
     def stop(self) -> None:
         """End the machine's processes and keep its files. Making the task again starts it."""
-        machines.stop([self._link])
+        with alone():
+            machines.stop([self._link])
 
     def kill(self) -> None:
         """Release the machine, with its files, for good."""
-        machines.release([self._link])
-
-    def _sync(self, selection: Selection, remote_dir: AnyPath | None) -> None:
-        target = None if remote_dir is None else os.fspath(remote_dir)
-        files.sync(self._link, selection, target, self._window)
+        with alone():
+            machines.release([self._link])
 
     def _kind(self, path: AnyPath) -> str | None:
         kind: str | None = self._link.call("kinds", paths=[self._link.path(path)])[0]
@@ -223,11 +226,11 @@ class Task:
             self._stream(name, lambda data: None)
 
 
-def selection_for(folder: AnyPath) -> Selection:
+def sync(links: Sequence[Link], folder: AnyPath, target: AnyPath | None, window: int) -> None:
     selection = select(Path(folder), settings.sync_limit())
     for warning in selection.warnings:
         log.warning("%s", warning)
-    return selection
+    files.sync(links, selection, None if target is None else os.fspath(target), window)
 
 
 def echo(source: str, lines: Sequence[str]) -> None:

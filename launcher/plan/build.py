@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ..errors import UsageError
-from ..spec.run import RunSpec
-from . import launchers, nccl, shell
+from ..spec.run import REMOTE, RunSpec
+from . import launchers, mpi, nccl, shell
 from .facts import Facts, RunPaths
-from .launchers import Seat
+from .launchers import Launch, Seat
 from .shell import Placeholder
 
 PORT = Placeholder("port", "29500", "a free port on machine 0")
@@ -25,7 +25,8 @@ class MachinePlan:
     directory: str
     env: dict[str, str]
     argv: tuple[str, ...]  # Empty where mpirun on machine 0 starts the workers.
-    script: str  # All of the above as shell text: this is what runs.
+    files: dict[str, str]  # Written before the script starts.
+    script: str  # What runs: the directory, variables and command, as shell text.
 
 
 def machine_plans(
@@ -33,54 +34,81 @@ def machine_plans(
     machines: Sequence[Facts],
     directories: Sequence[str],
     number: int,
-    port: str = PORT,
+    port: str = PORT.word,
 ) -> list[MachinePlan]:
     workers = worker_counts(spec.launcher, spec.nproc_per_node, machines)
-    first_ranks = [0, *accumulate(workers)]
     seats = []
-    for machine, directory, first_rank in zip(machines, directories, first_ranks, strict=False):
-        paths = RunPaths(machine, number)
+    for machine, first_rank in zip(machines, [0, *accumulate(workers)], strict=False):
+        paths, index = RunPaths(machine, number), machine.index
+        arguments = tuple(_fill(word, spec, machine, paths) for word in spec.command.arguments)
+        program = spec.command.program
         seats.append(
-            Seat(
-                machine,
-                directory,
-                workers[machine.index],
-                first_rank,
-                _environment(spec, machine, workers, paths),
-                spec.command.program,
-                tuple(_fill(word, spec, paths) for word in spec.command.arguments),
-            )
+            Seat(machine, paths, directories[index], workers[index], first_rank, program, arguments)
         )
-    return [_machine_plan(spec, seats, index, port) for index in range(len(seats))]
+    return [_machine_plan(spec, seat, workers, _launch(spec, seats, seat, port)) for seat in seats]
 
 
 def worker_counts(launcher: str, nproc: int | None, machines: Sequence[Facts]) -> list[int]:
-    return [1 if launcher == "none" else nproc or machine.gpus or 1 for machine in machines]
+    return [1 if launcher == "none" else nproc or m.slots or m.gpus or 1 for m in machines]
+
+
+def data_folder(spec: RunSpec, machine: Facts) -> str | None:
+    """Where the machine finds the run's data."""
+    if spec.data and spec.data.startswith(REMOTE):
+        path = re.sub(r"^~(/|$)", "", spec.data.removeprefix(REMOTE))
+        return path if path.startswith("/") else f"{machine.home}/{path}".rstrip("/")
+    return spec.data and (spec.data if machine.is_local else machine.data)
 
 
 def setup_environment(spec: RunSpec, machine: Facts) -> dict[str, str]:
-    data = {"GPULAUNCH_DATA_DIR": spec.data} if spec.data else {}
-    return {"GPULAUNCH_SCRATCH_DIR": machine.scratch, **data, **spec.env}
+    return _folders(spec, machine) | shell.user_variables(spec.env)
+
+
+def activation(spec: RunSpec, machine: Facts) -> list[str]:
+    """The shell text that enters the run's conda or virtual environment."""
+    return [f"source {shell.quote(machine.activation)}"] if spec.conda_env or spec.venv else []
+
+
+def last_activation(machine: Facts) -> str:
+    """The line that enters the environment of the machine's last run, if that had one."""
+    file = shell.quote(machine.activation)
+    return f"[ ! -f {file} ] || source {file}\n"
 
 
 def notes(spec: RunSpec, machines: Sequence[Facts]) -> Iterator[str]:
     yield from spec.notes
     if spec.nccl_preset in nccl.PRESET_NOTES:
         yield f"--nccl-preset {spec.nccl_preset}: {nccl.PRESET_NOTES[spec.nccl_preset]}"
-    if any(0 < machine.gpus < (spec.nproc_per_node or 0) for machine in machines):
+    workers = worker_counts(spec.launcher, spec.nproc_per_node, machines)
+    if any(0 < machine.gpus < workers[machine.index] for machine in machines):
         yield "There are more workers than GPUs; NCCL refuses two workers on one GPU."
 
 
+def _launch(spec: RunSpec, seats: Sequence[Seat], seat: Seat, port: str) -> Launch:
+    if spec.launcher == "mpirun":
+        return mpi.mpirun(seats, seat.machine.index, port)
+    if spec.launcher == "none":
+        return launchers.once(seats, seat.machine.index, port)
+    return launchers.torchrun(seats, seat.machine.index, port, spec.launcher == "launch")
+
+
+def _folders(spec: RunSpec, machine: Facts) -> dict[str, str]:
+    data = data_folder(spec, machine)
+    return {"GPULAUNCH_SCRATCH_DIR": machine.scratch} | (
+        {"GPULAUNCH_DATA_DIR": data} if data else {}
+    )
+
+
 def _environment(
-    spec: RunSpec, machine: Facts, workers: Sequence[int], paths: RunPaths
+    spec: RunSpec, seat: Seat, workers: Sequence[int], launch: Launch
 ) -> dict[str, str]:
+    machine, paths = seat.machine, seat.paths
     # With GPUs the cores belong to the data loaders, and one thread a worker leaves them free.
-    threads = 1 if machine.gpus else max(1, machine.cpus // workers[machine.index])
+    threads = 1 if machine.gpus else max(1, machine.cpus // seat.workers)
     ours = {
         "GPULAUNCH_CHECKPOINT_DIR": paths.checkpoints,
         "GPULAUNCH_OUTPUT_DIR": paths.outputs,
-        "GPULAUNCH_SCRATCH_DIR": machine.scratch,
-        **({"GPULAUNCH_DATA_DIR": spec.data} if spec.data else {}),
+        **_folders(spec, machine),
         "GPULAUNCH_LOG_DIR": paths.attempt_logs,
         "GPULAUNCH_STOP_FILE": paths.stop_file,
         "GPULAUNCH_ATTEMPT": "0",
@@ -90,38 +118,43 @@ def _environment(
         "OMP_NUM_THREADS": str(threads),
         "PYTHONUNBUFFERED": "1",
         **nccl.environment(machine, workers, spec.nccl_preset),
+        **launch.env,
     }
-    env = shell.overlay(ours, spec.env)
+    env = shell.overlay(ours, shell.user_variables(spec.env))
+    env = {name: word for name, word in env.items() if name not in spec.secret}
     # Last, so that a PYTHONPATH of the user's own cannot hide the worker shim.
-    env["PYTHONPATH"] = f"{machine.library}:{env.get('PYTHONPATH', '$PYTHONPATH')}"
-    return {name: text for name, text in env.items() if name not in spec.secret}
+    return shell.overlay(env, {"PYTHONPATH": f"{machine.library}:{shell.variable('PYTHONPATH')}"})
 
 
-def _fill(word: str, spec: RunSpec, paths: RunPaths) -> str:
-    folders = {"checkpoint": paths.checkpoints, "output": paths.outputs, "data": spec.data or ""}
+def _fill(word: str, spec: RunSpec, machine: Facts, paths: RunPaths) -> str:
+    data = data_folder(spec, machine) or ""
+    folders = {"checkpoint": paths.checkpoints, "output": paths.outputs, "data": data}
     return re.sub(r"\{(checkpoint|output|data)_dir\}", lambda match: folders[match[1]], word)
 
 
-def _machine_plan(spec: RunSpec, seats: Sequence[Seat], index: int, port: str) -> MachinePlan:
-    seat = seats[index]
-    launch = launchers.launch(spec, seats, index, port)
+def _machine_plan(spec: RunSpec, seat: Seat, workers: Sequence[int], launch: Launch) -> MachinePlan:
+    env = _environment(spec, seat, workers, launch)
     argv = tuple(word for line in launch.lines for word in line)
-    for word in (*argv, *(f"{name}={text}" for name, text in launch.env.items())):
+    for word in (*argv, "\n".join(launch.preamble), *(f"{k}={v}" for k, v in env.items())):
         if len(word.encode(errors="surrogateescape")) > _LONGEST_WORD:
             raise UsageError(
                 f"{word[:40]!r}... is longer than the {_LONGEST_WORD:,} bytes that Linux allows",
                 "Put it in a file in the synced folder.",
             )
-    lines = [f"# mpirun on machine 0 starts the workers of machine {index}."]
-    if argv:
-        lines = [
-            *([port.definition()] if isinstance(port, Placeholder) else []),
-            f"cd {shell.quote(seat.directory)}",
-            *shell.exports(launch.env),
-            shell.continued(launch.lines),
-        ]
-    ranks = tuple(range(seat.first_rank, seat.first_rank + seat.workers))
-    script = "\n".join(lines) + "\n"
+    lines = [
+        f"cd {shell.quote(seat.directory)}",
+        *activation(spec, seat.machine),
+        *shell.exports(env),
+        *launch.preamble,
+        *([shell.continued(launch.lines)] if argv else []),
+    ]
     return MachinePlan(
-        index, seat.machine.address, ranks, seat.directory, dict(launch.env), argv, script
+        index=seat.machine.index,
+        address=shell.readable(seat.machine.address),
+        ranks=tuple(range(seat.first_rank, seat.first_rank + seat.workers)),
+        directory=shell.readable(seat.directory),
+        env={name: shell.readable(word) for name, word in env.items()},
+        argv=tuple(map(shell.readable, argv)),
+        files={shell.readable(path): shell.readable(text) for path, text in launch.files.items()},
+        script="\n".join(lines) + "\n",
     )

@@ -1,9 +1,7 @@
-"""What a plan needs to know about a machine, and where a run's files lie on it."""
+"""What a plan needs to know about a machine, and where a job's files lie on it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-WORKDIR = "workdir"
 
 
 @dataclass(frozen=True)
@@ -11,18 +9,26 @@ class Facts:
     index: int
     address: str  # Private: where the other machines reach it.
     interface: str  # The one that holds that address.
+    network: str  # That interface's subnet, as in 10.0.0.0/24.
     home: str
-    state: str  # The agent's folder.
+    folder: str  # All that gpulaunch puts on the machine is below this.
     user: str
     gpus: int
     cpus: int
+    slots: int | None = None  # The number of workers, where the user has set it for this machine.
     efa: bool = False
-    # Variables that tell this machine from others on the same computer.
+    is_local: bool = False  # It sees this computer's files.
+    # Variables that give the machine its share of a computer.
     identity: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def workdir(self) -> str:
-        return f"{self.home}/{WORKDIR}"
+        return f"{self.folder}/workdir"
+
+    @property
+    def state(self) -> str:
+        """The agent's folder."""
+        return f"{self.folder}/.gpulaunch-agent"
 
     @property
     def library(self) -> str:
@@ -32,6 +38,16 @@ class Facts:
     @property
     def scratch(self) -> str:
         return f"{self.state}/scratch"
+
+    @property
+    def data(self) -> str:
+        """Where a data folder from this computer is put."""
+        return f"{self.state}/data"
+
+    @property
+    def activation(self) -> str:
+        """The shell file that activates the last run's conda or virtual environment."""
+        return f"{self.state}/activate"
 
 
 class RunPaths:
@@ -45,3 +61,4 @@ class RunPaths:
         self.setup_logs = f"{self.logs}/setup"
         self.attempt_logs = f"{self.logs}/attempt-{attempt}"
         self.stop_file = f"{self.root}/stop-{attempt}"
+        self.mpi = f"{self.root}/mpi-{attempt}"

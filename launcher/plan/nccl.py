@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from itertools import accumulate, count
 
 from .facts import Facts
+from .shell import variable
 
+_OLD = variable("LD_LIBRARY_PATH")
 _EFA_LIBRARIES = (
     "/opt/amazon/efa/lib",
     "/opt/amazon/ofi-nccl/lib",
@@ -18,9 +20,7 @@ _EFA_2019 = {
     "FI_EFA_MR_CACHE_ENABLE": "1",
     "FI_OFI_RXR_INLINE_MR_ENABLE": "1",
     "NCCL_TREE_THRESHOLD": "42949672960",
-    "LD_LIBRARY_PATH": (
-        "/usr/local/cuda/lib:/usr/local/cuda/lib64:/opt/amazon/efa/lib64:$LD_LIBRARY_PATH"
-    ),
+    "LD_LIBRARY_PATH": f"/usr/local/cuda/lib:/usr/local/cuda/lib64:/opt/amazon/efa/lib64:{_OLD}",
     "NCCL_DEBUG": "INFO",
 }
 
@@ -44,7 +44,7 @@ def environment(machine: Facts, workers: Sequence[int], preset: str) -> dict[str
         return env | _EFA_2019
     if machine.efa and several:
         # The plug-in tunes itself. The log is the only place that shows a fall-back to TCP.
-        env["LD_LIBRARY_PATH"] = ":".join([*_EFA_LIBRARIES, "$LD_LIBRARY_PATH"])
+        env["LD_LIBRARY_PATH"] = ":".join([*_EFA_LIBRARIES, _OLD])
         env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
     if preset == "default":
         return env

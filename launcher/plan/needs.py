@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..spec.run import RunSpec
-from . import shell
+from . import build, shell
+from .facts import Facts
 
 # What a process holds once it has imported torch; a worker needs more.
 _TORCH_PROCESS_BYTES = 180 * 10**6
@@ -36,10 +37,16 @@ def memory(spec: RunSpec, workers: Sequence[int]) -> int:
     return _TORCH_PROCESS_BYTES * (launchers + sum(workers)) if "torch" in modules(spec) else 0
 
 
-def probe(spec: RunSpec, directory: str) -> str:
+def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
     """Shell text that prints a line for each thing that is missing, for `check_report`."""
     search_paths = {name: spec.env[name] for name in ("PATH", "PYTHONPATH") if name in spec.env}
-    lines = [f"cd {shell.quote(directory)}", *shell.exports(search_paths)]
+    lines = [
+        f"cd {shell.quote(directory)}",
+        *build.activation(spec, machine),
+        *shell.exports(shell.user_variables(search_paths)),
+    ]
+    if data := build.data_folder(spec, machine):
+        lines.append(f"test -e {shell.quote(data)} || echo data {shell.quote(data)}")
     for name in map(shell.quote, programs(spec)):
         lines.append(f"type -P {name} >/dev/null || echo program {name}")
     if spec.command.script and spec.command.script not in programs(spec):
@@ -56,13 +63,22 @@ def check_report(report: str) -> None:
         kind, _, name = line.partition(" ")
         found.setdefault(kind, []).append(name)
     if "program" in found:
-        raise UsageError(f"there is no program called {' or '.join(found['program'])} on PATH")
+        raise missing_programs(found["program"])
+    if "data" in found:
+        raise UsageError(f"--data: there is no {found['data'][0]}")
     if "file" in found:
         raise UsageError(
             f"there is no {found['file'][0]} in the working folder", "Sync or upload it first."
         )
     if "module" in found:
         raise missing_modules(found["python"][0], found["module"])
+
+
+def missing_programs(missing: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"there is no program called {' or '.join(missing)} on PATH",
+        "Install Open MPI, or choose another --launcher." if "mpirun" in missing else "",
+    )
 
 
 def missing_modules(python: str, missing: Sequence[str]) -> UsageError:
@@ -72,4 +88,5 @@ def missing_modules(python: str, missing: Sequence[str]) -> UsageError:
     return UsageError(
         f"the machines' Python, {python}, lacks {', '.join(missing)}",
         f"Install with: {shell.join([python, '-m', 'pip', 'install', *packages])}",
+        "Or choose another environment with --conda-env or --venv.",
     )

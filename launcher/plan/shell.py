@@ -1,33 +1,45 @@
-"""Turning words and variables into shell text. Everything is quoted here, once."""
+"""Turning words and variables into shell text. Everything is quoted here, once.
+
+A word is plain text, in which `variable(name)` may stand. It is marked by NUL characters, which no
+argument, path or value can hold, so a user's text is never mistaken for one.
+"""
 
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 
-class Placeholder(str):
-    """A value that is known only at launch. It reads `<name>`, and is a variable in shell text."""
+@dataclass(frozen=True)
+class Placeholder:
+    """A value that a dry run cannot know. Its name is in lower case."""
 
-    variable: str
+    name: str
     example: str
     meaning: str
 
-    def __new__(cls, name: str, example: str, meaning: str) -> "Placeholder":
-        self = super().__new__(cls, f"<{name}>")
-        self.variable = name.replace("-", "_")
-        self.example = example
-        self.meaning = meaning
-        return self
+    @property
+    def word(self) -> str:
+        return variable(self.name)
 
-    def definition(self) -> str:
-        return f"{self.variable}={shlex.quote(self.example)}"
+
+def variable(name: str) -> str:
+    return f"\0{name}\0"
+
+
+def readable(word: str) -> str:
+    """A word for people and for JSON: `<port>` for a placeholder, `${PATH}` for a variable."""
+    return re.sub("\0(.*?)\0", lambda m: f"<{m[1]}>" if m[1].islower() else f"${{{m[1]}}}", word)
 
 
 def quote(word: str) -> str:
-    if isinstance(word, Placeholder):
-        return f'"${word.variable}"'
-    # zsh, which a command may be pasted into, expands a word that starts with "=".
-    return f"'{word}'" if word.startswith("=") and shlex.quote(word) == word else shlex.quote(word)
+    parts = word.split("\0")
+    if len(parts) == 1:
+        # zsh, which a command may be pasted into, expands a word that starts with "=".
+        return f"'{word}'" if re.fullmatch(r"=[\w.-]*", word) else shlex.quote(word)
+    return "".join(
+        f'"${part}"' if at % 2 else part and quote(part) for at, part in enumerate(parts)
+    )
 
 
 def join(words: Iterable[str]) -> str:
@@ -40,29 +52,29 @@ def continued(lines: Iterable[Iterable[str]]) -> str:
 
 
 def exports(env: Mapping[str, str]) -> list[str]:
-    return [f"export {name}={_value(name, text)}" for name, text in env.items()]
+    return [f"export {name}={_value(name, word)}" for name, word in env.items()]
+
+
+def user_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """The one rule for `$`: a variable's own name stands for its old value; all else is text."""
+    return {
+        name: variable(name).join(re.split(rf"\${name}(?![A-Za-z0-9_])|\$\{{{name}\}}", text))
+        for name, text in env.items()
+    }
 
 
 def overlay(env: Mapping[str, str], changes: Mapping[str, str]) -> dict[str, str]:
     """`env` with `changes` on top; a variable that refers to itself builds on its earlier value."""
-    merged = dict(env)
-    for name, text in changes.items():
-        merged[name] = env[name].join(_own_name(name).split(text)) if name in env else text
-    return merged
+    return {**env} | {
+        name: word.replace(variable(name), env.get(name, variable(name)))
+        for name, word in changes.items()
+    }
 
 
-def _value(name: str, text: str) -> str:
-    """The one rule for `$`: a variable's own name stands for its old value; all else is text."""
-    parts = _own_name(name).split(text)
-    if len(parts) == 1:
-        return quote(text)
+def _value(name: str, word: str) -> str:
     # An empty entry in a search path means the current folder, so the colon goes with the value.
-    if len(parts) == 2 and parts[0].endswith(":") and not parts[1]:
-        return f'{quote(parts[0][:-1])}"${{{name}:+:${name}}}"'
-    if len(parts) == 2 and parts[1].startswith(":") and not parts[0]:
-        return f'"${{{name}:+${name}:}}"{quote(parts[1][1:])}'
-    return f'"${name}"'.join(quote(part) if part else "" for part in parts)
-
-
-def _own_name(name: str) -> re.Pattern[str]:
-    return re.compile(rf"\${name}(?![A-Za-z0-9_])|\$\{{{name}\}}")
+    if word.endswith(f":{variable(name)}"):
+        return quote(word.removesuffix(f":{variable(name)}")) + f'"${{{name}:+:${name}}}"'
+    if word.startswith(f"{variable(name)}:"):
+        return f'"${{{name}:+${name}:}}"' + quote(word.removeprefix(f"{variable(name)}:"))
+    return quote(word)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import store
 from ..agent import files
 from ..agent.files import FOLDER, LINK, Entry
 from ..errors import UsageError
@@ -38,7 +39,7 @@ def select(folder: Path, limit: int, leave_out: Iterable[Path] = ()) -> Selectio
     root = folder.expanduser().resolve()
     if not root.is_dir():
         raise UsageError(f"cannot sync {folder}: it is not a folder")
-    skip = _skipper(root, leave_out)
+    skip = _skipper(root, [*leave_out, store.home()])
     entries = []
     for path in sorted(set(_paths(root, skip))):
         with suppress(FileNotFoundError, NotADirectoryError):  # Deleted, but git still lists it.

@@ -1,8 +1,12 @@
 """Copying files over a channel: many small files to a request, and large ones in pieces."""
 
+import hashlib
+import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,37 +15,63 @@ from ..agent.files import FILE, Entry
 from ..errors import MachineError
 from .channel import Channel
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 2 << 20
 _BATCH_FILES = 2000
 
 
-class _Piece(NamedTuple):
+# Told the size of each batch that has been copied.
+Counter = Callable[[int], None]
+
+
+def _ignore(size: int) -> None:
+    pass
+
+
+class Piece(NamedTuple):
     entry: Entry
     offset: int
     length: int
 
 
-def send(channel: Channel, source: Path, entries: Iterable[Entry], target: str) -> None:
+class Manifest:
+    """A list of entries, encoded once for any number of machines."""
+
+    def __init__(self, entries: Sequence[Entry], *, prune: bool) -> None:
+        self._text = json.dumps(entries, separators=(",", ":")).encode()
+        self._version = hashlib.sha256(self._text).hexdigest() if prune else None
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return zlib.compress(self._text, 3)
+
+    def missing(self, channel: Channel, target: str) -> list[int]:
+        """The positions of the entries that differ in `target`.
+
+        With `prune`, what was sent there before and is not listed now is deleted.
+        """
+        ask = {"root": target, "version": self._version}
+        known = channel.call("compare", **ask) if self._version else None
+        return list(channel.exchange("compare", self._packed, **ask)[0] if known is None else known)
+
+
+def read_batches(source: Path, entries: Iterable[Entry]) -> Iterator[tuple[list[Piece], bytes]]:
+    for batch in _batches(entries):
+        yield batch, files.read_pieces(str(source), _reads(batch))
+
+
+def send(
+    channel: Channel, source: Path, entries: Iterable[Entry], target: str, count: Counter = _ignore
+) -> None:
     """Copy entries of the local tree `source` into the machine's tree `target`."""
     token = os.urandom(4).hex()
-    last = ""
     try:
-        for batch in _batches(entries):
-            data = files.read_pieces(str(source), _reads(batch))
-            last = files.join(target, batch[-1].entry.path)
+        for batch, data in read_batches(source, entries):
             channel.exchange("write_pieces", data, root=target, pieces=batch, token=token)
+            count(len(data))
     except BaseException:
         with suppress(OSError, MachineError):
-            channel.call("remove", paths=[files.partial_name(last, token)])
+            channel.call("abandon", token=token)
         raise
-
-
-def update(
-    channel: Channel, source: Path, entries: Sequence[Entry], target: str, *, prune: bool
-) -> None:
-    """`send` only what differs. With `prune`, what was sent before and is not listed now goes."""
-    needed = channel.call("compare", root=target, entries=entries, prune=prune)
-    send(channel, source, [entries[number] for number in needed], target)
 
 
 def fetch(
@@ -50,6 +80,7 @@ def fetch(
     entries: Iterable[Entry],
     target: Path,
     rename: Callable[[str], str] = lambda path: path,
+    count: Counter = _ignore,
 ) -> None:
     """Copy entries of the machine's tree `source` into `target`, and never outside it."""
     token = os.urandom(4).hex()
@@ -60,24 +91,21 @@ def fetch(
             renamed = [(e._replace(path=rename(e.path)), start, size) for e, start, size in batch]
             files.write_pieces(str(target), renamed, token, data, confine=True)
             last = files.join(str(target), renamed[-1][0].path)
+            count(len(data))
     except BaseException:
         with suppress(OSError):
             os.remove(files.partial_name(last, token))
         raise
 
 
-def scan(channel: Channel, root: str, *, follow: bool = False) -> list[Entry]:
-    return [Entry(*fields) for fields in channel.call("scan", root=root, follow=follow)]
-
-
-def _batches(entries: Iterable[Entry]) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
     room = _BATCH_BYTES
     for entry in entries:
         offset = 0
         while True:
             length = min(entry.size - offset, room)
-            batch.append(_Piece(entry, offset, length))
+            batch.append(Piece(entry, offset, length))
             offset += length
             room -= length
             if not room or len(batch) == _BATCH_FILES:
@@ -89,5 +117,5 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[_Piece]]:
         yield batch
 
 
-def _reads(batch: list[_Piece]) -> list[tuple[str, int, int, int]]:
+def _reads(batch: list[Piece]) -> list[tuple[str, int, int, int]]:
     return [(e.path, e.inode, start, size) for e, start, size in batch if e.kind == FILE]

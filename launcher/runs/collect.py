@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -9,8 +10,9 @@ from pathlib import Path, PurePosixPath
 from ..agent import files
 from ..agent.files import FILE, FOLDER, Entry
 from ..cluster.link import Link
-from ..cluster.parallel import on_all
+from ..cluster.progress import Meter, Show
 from ..errors import JobError
+from ..parallel import on_all
 from ..plan.facts import RunPaths
 from ..remote import transfer
 from ..spec.units import size_text
@@ -41,7 +43,7 @@ class Harvest:
     failed: bool = False
 
 
-def collect(record: Record, links: Sequence[Link]) -> Harvest:
+def collect(record: Record, links: Sequence[Link], show: Show) -> Harvest:
     """Fetch from every machine that answers. What stays on a machine is listed."""
     harvest = Harvest()
     found: dict[int, list[_Item]] = {}
@@ -49,9 +51,6 @@ def collect(record: Record, links: Sequence[Link]) -> Harvest:
 
     def look(link: Link) -> None:
         found[link.index] = list(_items(record, link, matched))
-
-    def fetch(link: Link) -> None:
-        _fetch([item for item in found[link.index] if item.place], Path(record.output))
 
     _each(links, look, harvest)
     links = [link for link in links if link.index in found]
@@ -61,23 +60,27 @@ def collect(record: Record, links: Sequence[Link]) -> Harvest:
     for item in _assign(items, record.spec.collect_limit):
         size = size_text(item.entry.size)
         harvest.left_behind.append(f"{record.name}/{item.link.index}:{item.path} ({size})")
-    _each(links, fetch, harvest)
+    with Meter("collecting", show) as meter:
+        meter.total = sum(item.entry.size for item in items if item.place)
+        _each(links, lambda link: _fetch(link, found[link.index], record, meter), harvest)
     harvest.warnings += [
         f"--collect {path} matched nothing" for path in record.spec.collect if path not in matched
     ]
     return harvest
 
 
-def checkpoint_entries(folder: Path, machine: int) -> list[tuple[Path, list[Entry]]]:
-    """The trees to send, in order, to give a machine the checkpoints that were collected."""
-    own = folder / _machine_folder(machine)
-    prefix = _machine_folder(0).removesuffix("0")
+def to_restore(
+    folder: Path, links: Sequence[Link]
+) -> Iterator[tuple[Sequence[Link], Path, list[Entry]]]:
+    """What to send to whom, in order, to undo the merging of the machines' checkpoint folders."""
 
     def is_a_machines(path: str) -> bool:
-        return path.startswith(prefix) and path.removeprefix(prefix).isdigit()
+        return bool(re.fullmatch(r"machine-[0-9]+", path))
 
-    trees = [(folder, list(files.scan(str(folder), skip=is_a_machines)))]
-    return [*trees, (own, list(files.scan(str(own))))] if own.is_dir() else trees
+    yield links, folder, list(files.scan(str(folder), skip=is_a_machines))
+    for link in links:
+        if (own := folder / _machine_folder(link.index)).is_dir():
+            yield [link], own, list(files.scan(str(own)))
 
 
 def _items(record: Record, link: Link, matched: set[str]) -> Iterator[_Item]:
@@ -95,7 +98,7 @@ def _items(record: Record, link: Link, matched: set[str]) -> Iterator[_Item]:
     asked = [
         _Item(link, root, entry, files.join(place, entry.path))
         for root, place in roots
-        for entry in transfer.scan(link.channel, root)
+        for entry in link.scan(root)
         if entry.kind != FOLDER
     ]
     strays = [
@@ -176,11 +179,11 @@ def _machine_folder(machine: int) -> str:
     return f"machine-{machine}"
 
 
-def _fetch(items: Sequence[_Item], output: Path) -> None:
-    if items:
-        places = {item.path: str(item.place) for item in items}
-        entries = [item.entry._replace(path=item.path) for item in items]
-        transfer.fetch(items[0].link.channel, "/", entries, output, places.__getitem__)
+def _fetch(link: Link, items: Sequence[_Item], record: Record, meter: Meter) -> None:
+    places = {item.path: item.place for item in items if item.place}
+    entries = [item.entry._replace(path=item.path) for item in items if item.place]
+    output, place = Path(record.output), places.__getitem__
+    link.persist(lambda channel: transfer.fetch(channel, "/", entries, output, place, meter.count))
 
 
 def _each(links: Sequence[Link], action: Callable[[Link], None], harvest: Harvest) -> None:
@@ -189,4 +192,5 @@ def _each(links: Sequence[Link], action: Callable[[Link], None], harvest: Harves
     except JobError as error:
         harvest.failed = True
         for index, cause in error.failures.items():
-            harvest.left_behind.append(f"results on machine {index} could not be fetched: {cause}")
+            reason = str(cause).split("\n")[0]
+            harvest.left_behind.append(f"results on machine {index} could not be fetched: {reason}")

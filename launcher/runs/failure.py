@@ -5,13 +5,14 @@ import re
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..cluster.lines import last_lines
-from ..errors import CommandError
+from ..errors import CommandError, GpulaunchError
+from ..parallel import combine
 from ..spec.units import count_text
 from .journal import Source
+from .watch import Exit, Watch
 
 # What a worker reports when it is another that died.
 _LOST_A_PEER = re.compile(
@@ -20,17 +21,9 @@ _LOST_A_PEER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Exit:
-    source: Source
-    code: int  # Negative for a signal.
-    was_stopped: bool  # It had been sent a signal to stop.
-    time: float  # By this computer's clock.
-
-
 def worker_error(exits: Sequence[Exit], logs: Path) -> CommandError | None:
     """The first failure that was not caused by another, if any worker failed by itself."""
-    tails = {end: tail(end.source, logs) for end in exits if end.code}
+    tails = {end: _tail(end.source, logs) for end in exits if end.code}
     # A worker can be stopped between printing its traceback and exiting.
     failed = [end for end, text in tails.items() if not end.was_stopped or _has_raised(text)]
     if not failed:
@@ -46,7 +39,20 @@ def worker_error(exits: Sequence[Exit], logs: Path) -> CommandError | None:
     )
 
 
-def tail(source: Source, logs: Path) -> bytes:
+def check_commands(watches: Sequence[Watch], label: str, logs: Path) -> None:
+    """Raise if the step's own command failed on any machine."""
+    errors: dict[int, Exception] = {}
+    for watch in watches:
+        try:
+            if watch.ending:
+                watch.ending.check(label, _tail(watch.source, logs))
+        except GpulaunchError as error:
+            errors[watch.index] = error
+    if errors:
+        raise combine(errors)
+
+
+def _tail(source: Source, logs: Path) -> bytes:
     with suppress(FileNotFoundError), source.path(logs).open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
         return file.read()

@@ -45,10 +45,18 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Progress:
+    text: str  # Empty when the transfer is over.
+
+
+@dataclass(frozen=True)
 class Output:
     source: Source
     lines: list[str]
     progress: str = ""  # A line that is redrawing itself, such as a progress bar.
+
+
+Event = Message | Progress | Output
 
 
 class Journal:
@@ -65,6 +73,9 @@ class Journal:
 
     def warn(self, text: str) -> None:
         self._append(json.dumps({"warn": text}))
+
+    def progress(self, text: str) -> None:
+        self._append(json.dumps({"progress": text}))
 
     def size(self, source: Source) -> int:
         """How much of a log has been stored, which is where fetching goes on from."""
@@ -92,12 +103,14 @@ class Journal:
 
 def replay(
     record: Record, wanted: Callable[[Source], bool], is_live: Callable[[], bool] = lambda: False
-) -> Iterator[Message | Output]:
+) -> Iterator[Event]:
     """Everything from the start, and then what is new for as long as `is_live()`."""
     offsets: dict[Source, int] = {}
     splitters: dict[Source, Lines] = {}
     for entry in _entries(record.files.journal, is_live):
-        if "log" not in entry:
+        if "progress" in entry:
+            yield Progress(entry["progress"])
+        elif "log" not in entry:
             yield Message(entry.get("say") or entry["warn"], "warn" in entry)
         elif wanted(source := Source(*entry["log"])):
             splitter = splitters.setdefault(source, Lines())

@@ -8,13 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import store
 from ..clouds import registry
 from ..clouds.base import Needs, Preview, Request
 from ..cluster import machines
 from ..errors import GpulaunchError, UsageError
 from ..plan import build, needs
 from ..plan.build import MachinePlan
+from ..plan.shell import Placeholder
 from ..remote.selection import RUNS_FOLDER, Selection, select
 from ..spec.command import Command
 from ..spec.run import RunSpec
@@ -38,6 +38,11 @@ class Plan:
         return [*self.preview.notes, *build.notes(self.spec, self.preview.machines)]
 
     @property
+    def placeholders(self) -> list[Placeholder]:
+        scripts = "".join(machine.script for machine in self.machines)
+        return [p for p in (build.PORT, *self.preview.placeholders) if f'"${p.name}"' in scripts]
+
+    @property
     def warnings(self) -> list[str]:
         return list(self.selection.warnings) if self.selection else []
 
@@ -55,32 +60,41 @@ class Plan:
             "requests": list(self.preview.requests),
             "sync": sync,
             "setup": "" if self.spec.skip_setup else self.spec.setup,
+            "conda_env": self.spec.conda_env,
+            "venv": self.spec.venv,
             "secrets": list(self.spec.secret),
             "data": self.spec.data,
             "collect": list(self.spec.collect),
             "launcher": self.spec.launcher,
             "machines": [vars(machine) for machine in self.machines],
-            "placeholders": {str(build.PORT): build.PORT.meaning},
+            "placeholders": {f"<{p.name}>": p.meaning for p in self.placeholders},
             "output": str(self.output),
             "notes": self.notes,
             "warnings": self.warnings,
         }
 
 
-def preview(cloud: str, name: str, count: int | None) -> tuple[Preview, bool]:
+def preview(cloud: str, name: str, wanted: Request, online: bool) -> tuple[Preview, bool]:
     """The machines that a run would use, and whether they have to be made."""
-    provider, request = registry.get(cloud), Request(count)
-    if existing := machines.reusable(provider, name, request):
+    provider = registry.get(cloud)
+    if existing := machines.reusable(provider, name, wanted):
         return Preview([machine.facts for machine in existing]), False
-    return provider.preview(name, request), True
+    return provider.preview(name, wanted, online=online), True
 
 
-def plan(spec: RunSpec, output: Path | None = None, directories: Sequence[str] = ()) -> Plan:
+def plan(
+    spec: RunSpec,
+    output: Path | None = None,
+    directories: Sequence[str] = (),
+    *,
+    online: bool = True,
+) -> Plan:
     """Changes nothing. Raises UsageError for what is sure to fail.
 
-    Workers start in `directories`, one for each machine, or else in the synced folder.
+    Workers start in `directories`, one for each machine, or else in the synced folder. Unless
+    `online`, nothing is asked of a cloud or a host, and placeholders stand for their answers.
     """
-    seen, is_new_job = preview(spec.cloud, spec.name, spec.machines)
+    is_new_job = not machines.find(spec.name)
     number = max(records.numbers(spec.name), default=0) + 1
     while output is None and _default_output(spec.name, number).exists():
         number += 1
@@ -88,6 +102,9 @@ def plan(spec: RunSpec, output: Path | None = None, directories: Sequence[str] =
     selection = selection_for(spec, output)
     if selection:
         spec = replace(spec, command=_locate(spec, selection, is_new_job))
+    seen, is_new_job = preview(
+        spec.cloud, spec.name, Request(spec.machines, hosts=spec.hosts), online
+    )
     directories = directories or [machine.workdir for machine in seen.machines]
     plans = build.machine_plans(spec, seen.machines, directories, number)
     return Plan(spec, number, output, is_new_job, seen, selection, plans)
@@ -101,7 +118,8 @@ def check_ready(planned: Plan) -> None:
             raise UsageError(f"the secret {name} is not set here", f"Export {name} first.")
     memory = needs.memory(spec, [len(machine.ranks) for machine in planned.machines])
     # Set-up, the user's variables and an older job's shell can all bring in what is missing here.
-    is_plain = planned.is_new_job and not spec.setup and not {"PATH", "PYTHONPATH"} & set(spec.env)
+    changes = spec.setup or spec.conda_env or spec.venv or {"PATH", "PYTHONPATH"} & set(spec.env)
+    is_plain = planned.is_new_job and not changes
     software = Needs(needs.modules(spec), needs.programs(spec)) if is_plain else Needs()
     registry.get(spec.cloud).check(replace(software, memory=memory))
 
@@ -109,7 +127,7 @@ def check_ready(planned: Plan) -> None:
 def selection_for(spec: RunSpec, output: Path) -> Selection | None:
     if spec.workdir is None:
         return None
-    leave_out = [output, store.home(), *([Path(spec.data)] if spec.data else [])]
+    leave_out = [output, *([Path(spec.data)] if spec.data else [])]
     return select(Path(spec.workdir), spec.sync_limit, leave_out)
 
 
@@ -147,9 +165,7 @@ def _locate(spec: RunSpec, selection: Selection, is_new_job: bool) -> Command:
     if script.is_absolute():
         script = script.parent.resolve() / script.name
         if not script.is_relative_to(root):
-            if command.is_python and not script.exists() and is_new_job and not spec.setup:
-                raise UsageError(f"there is no script {command.script}")
-            return command
+            return command  # The machines are asked for it before the launch.
     path = os.path.relpath(root / script, root)
     synced = {entry.path for entry in selection.entries}
     # The script may be below a synced link, or be a folder with a __main__.py.

@@ -13,6 +13,8 @@ from ..spec.run import RunSpec
 STARTING, RUNNING, FINISHING = "starting", "running", "finishing"
 SUCCEEDED, FAILED, CANCELLED = "succeeded", "failed", "cancelled"
 
+RUN = "run"  # The step that starts the workers.
+
 
 @dataclass
 class Record:
@@ -35,6 +37,7 @@ class Record:
     launched: bool = False
     exit_status: int | None = None
     error: str | None = None
+    out_of_touch: str | None = None  # Why the last supervisor left the run to itself.
     collected: bool = False
     left_behind: list[str] = field(default_factory=list)
     released: bool = False

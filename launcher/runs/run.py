@@ -10,11 +10,11 @@ from pathlib import Path
 from .. import store
 from ..cluster.link import new_name
 from ..cluster.task import echo
-from ..errors import CommandError, GpulaunchError, RunCancelled, UsageError
+from ..errors import CommandError, GpulaunchError, MachineError, RunCancelled, UsageError
 from ..remote.selection import NO_SYNC_MARK
 from . import journal, planning
 from . import record as records
-from .journal import WORKER, Message, Output, Source
+from .journal import WORKER, Event, Output, Source
 from .planning import Plan
 from .record import SUCCEEDED, Record
 
@@ -30,6 +30,7 @@ class Run:
         self.output = Path(record.output)
         self._files = record.files
         self._pickups = 0
+        self._saw_supervisor = False
 
     def __repr__(self) -> str:
         return f"<Run {self.number} of {self.name}>"
@@ -55,20 +56,30 @@ class Run:
     def _ask_to_cancel(self) -> None:
         self._files.cancel.touch()
 
-    def _events(self, wanted: Callable[[Source], bool]) -> Iterator[Message | Output]:
+    def _events(self, wanted: Callable[[Source], bool]) -> Iterator[Event]:
         return journal.replay(self._files.load(), wanted, self._is_live)
 
     def _is_live(self) -> bool:
         """Whether the run is still going. If its supervisor was killed, a new one takes over."""
         if self._files.is_supervised:
+            self._saw_supervisor = True
             return True
-        if self._files.load().is_over:
+        record = self._files.load()
+        if record.is_over:
             return False
+        if record.out_of_touch and self._saw_supervisor and not self._files.cancel.exists():
+            self._saw_supervisor = False
+            raise MachineError(
+                f"lost touch with all machines of {self.name}; the run may well be going on",
+                record.out_of_touch,
+                f"Pick it up later with `gpulaunch attach {self.name}`, or end it with `cancel`.",
+            )
         if self._pickups == 3:
             raise GpulaunchError(
                 f"the supervisor of {self.name} keeps failing", f"See {self._files.supervisor_log}"
             )
-        self._pickups += _supervise(self._files.load(), is_first=False)
+        self._pickups += _supervise(record, is_first=False) and not record.out_of_touch
+        self._saw_supervisor = True
         return True
 
 

@@ -4,37 +4,38 @@ It is a detached process, so a run does not depend on a terminal. Each step is r
 next begins, and a new supervisor can carry on from the record of one that was killed.
 """
 
-import json
-import os
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from ..agent import files as agent_files
 from ..clouds import registry
 from ..clouds.base import Request
-from ..cluster import commands, files, machines
+from ..cluster import commands, machines
 from ..cluster.link import Link
-from ..cluster.parallel import combine, on_all
 from ..cluster.setup import Setup
 from ..errors import (
     GpulaunchError,
     JobError,
     RunCancelled,
+    Unreachable,
     exit_status,
     machines_text,
 )
+from ..parallel import on_all
 from ..plan import build, needs
 from ..plan.facts import RunPaths
-from ..remote import transfer
-from ..spec.units import count_text, size_text
-from . import collect, failure, planning, watch
-from .journal import SETUP, Journal
-from .record import CANCELLED, FAILED, FINISHING, RUNNING, STARTING, SUCCEEDED, Record
-from .watch import Watch
+from ..remote.selection import Selection
+from ..remote.stream import reconnect_seconds
+from ..spec.units import count_text
+from . import collect, failure, handoff, planning, staging, watch
+from .journal import Journal
+from .preparation import ENVIRONMENT, SETUP, Preparation
+from .record import CANCELLED, FAILED, FINISHING, RUN, RUNNING, STARTING, SUCCEEDED, Record
+from .watch import OutOfTouch, Watch
 
-_RUN = "run"
 # After one machine fails the others get this long, so that one report can cover them all.
 _SETUP_LINGER_SECONDS = 10
 _RUN_LINGER_SECONDS = 0.5
@@ -45,13 +46,22 @@ class Supervisor:
         self.record = record
         self.spec = record.spec
         self.journal = Journal(record)
+        self.links: list[Link] = []
 
     def supervise(self, is_first: bool) -> None:
         record = self.record
+        record.out_of_touch = None
+        if not is_first:
+            self._adopt(self._surviving_links())
         if record.state in (STARTING, RUNNING):
             try:
                 self._run(is_first)
                 record.exit_status = 0
+            except OutOfTouch as error:
+                # More likely this computer has lost its network than all machines their power.
+                record.out_of_touch = str(error)
+                record.save()
+                return
             except Exception as error:
                 self._note_failure(error)
             self._enter(FINISHING)
@@ -65,137 +75,118 @@ class Supervisor:
 
     def _run(self, is_first: bool) -> None:
         if self.record.state == RUNNING:
-            links = self._surviving_links()
-            if len(links) < self.record.machines:
+            if len(self.links) < self.record.machines:
                 raise GpulaunchError("the run's machines are gone")
-            self._follow([self._watch(link) for link in links])
+            self._follow([self._watch(link, RUN) for link in self.links])
             return
         self._check_not_cancelled()
         if not is_first:
             raise GpulaunchError("the run's supervisor was killed before the workers started")
-        links = self._bring_up()
-        self._stage(links)
-        self._set_up(links)
-        on_all(links, self._prepare)
+        self._bring_up()
+        selection = planning.selection_for(self.spec, Path(self.record.output))
+        staging.stage(self.record, self.links, selection, self.journal)
+        self._prepare(selection)
+        on_all(self.links, self._check)
         self._check_not_cancelled()
-        self._follow(self._launch(links))
+        self._follow(self._launch())
 
-    def _bring_up(self) -> list[Link]:
+    def _bring_up(self) -> None:
         record, cloud = self.record, registry.get(self.spec.cloud)
-        links = machines.bring_up(cloud, record.name, Request(record.machines), record.token)
-        record.job_id = links[0].machine.job_id
+        request = Request(record.machines, hosts=self.spec.hosts)
+        self._adopt(machines.bring_up(cloud, record.name, request, record.token))
+        record.job_id = self.links[0].machine.job_id
         record.save()
-        verb = "Made" if record.job_id == record.token else "Using"
-        self.journal.say(f"{verb} {count_text(len(links), f'{cloud.name} machine')}.")
-        return links
+        count = count_text(len(self.links), "machine")
+        self.journal.say(f"{count} of {record.name} {'is' if len(self.links) == 1 else 'are'} up.")
 
-    def _stage(self, links: list[Link]) -> None:
-        record, package = self.record, planning.training_package()
-        library = list(agent_files.scan(str(package), True, lambda path: "__pycache__" in path))
-        selection = planning.selection_for(self.spec, Path(record.output))
-        secrets = json.dumps({name: os.environ[name] for name in self.spec.secret}).encode()
+    def _prepare(self, selection: Selection | None) -> None:
+        spec, scripts = self.spec, Preparation(self.spec, selection)
+        if spec.conda_env or spec.venv:
+            self._set_up(ENVIRONMENT, "the environment", scripts.environment)
+        else:
+            on_all(self.links, partial(self._drop_environment, scripts))
+        if spec.setup.strip() and not spec.skip_setup:
+            self._set_up(SETUP, "set-up", scripts.setup)
 
-        def stage(link: Link) -> None:
-            paths = RunPaths(link.facts, record.number)
-            folders = [paths.checkpoints, paths.outputs, link.facts.scratch]
-            link.call("make_folders", paths=[*folders, record.directories[link.index]])
-            link.write(paths.secrets, secrets, private=True)
-            target = f"{link.facts.library}/gpulaunch_training"
-            transfer.update(link.channel, package, library, target, prune=True)
-            if record.resume_from:
-                for tree in collect.checkpoint_entries(Path(record.resume_from), link.index):
-                    transfer.send(link.channel, *tree, paths.checkpoints)
-            if selection:
-                files.sync(link, selection, window=record.window)
+    def _drop_environment(self, scripts: Preparation, link: Link) -> None:
+        scripts.environment(link, "").forget()
+        link.call("remove", paths=[link.facts.activation])
 
-        on_all(links, stage)
-        if selection:
-            sent = f"{count_text(len(selection.entries), 'file')} ({size_text(selection.size)})"
-            self.journal.say(f"Synced {sent} from {selection.root}.")
-        if record.resume_from:
-            self.journal.say(f"Resuming from the checkpoints in {record.resume_from}.")
-
-    def _set_up(self, links: list[Link]) -> None:
-        spec, record = self.spec, self.record
-        if not spec.setup.strip() or spec.skip_setup:
-            return
-        setups = [
-            Setup(link, SETUP, spec.setup, directory, build.setup_environment(spec, link.facts))
-            for link, directory in zip(links, record.directories, strict=True)
-        ]
-        done = on_all(links, lambda link: setups[link.index].is_done())
-        watches = [
-            Watch(link, record, self.journal, SETUP) for link in links if not done[link.index]
-        ]
+    def _set_up(self, step: str, label: str, script: Callable[[Link, str], Setup]) -> None:
+        record = self.record
+        setups = on_all(self.links, lambda link: script(link, record.directories[link.index]))
+        done = on_all(self.links, lambda link: setups[link.index].is_done())
+        watches = [self._watch(link, step) for link in self.links if not done[link.index]]
         if not watches:
-            self.journal.say("Set-up is unchanged, and skipped.")
+            self.journal.say(f"Skipping {label}, which is unchanged.")
             return
-        self.journal.say(f"Setting up {machines_text(w.index for w in watches)}.")
-        on_all(watches, lambda w: w.start(setups[w.index].stage(), record.window, sweep=False))
-        cancelled = watch.follow(watches, record, _SETUP_LINGER_SECONDS)
+        self.journal.say(f"Running {label} on {machines_text(w.index for w in watches)}.")
+        on_all(watches, lambda w: w.start(setups[w.index].stage()))
+        try:
+            watch.follow(watches, record, _SETUP_LINGER_SECONDS)
+        except OutOfTouch as error:
+            raise GpulaunchError(str(error)) from None
         succeeded = [w for w in watches if w.ending and not w.has_failed]
         on_all(succeeded, lambda w: setups[w.index].mark_done())
-        if cancelled:
-            raise _cancelled()
-        self._raise_machine_errors(watches)
-        self._raise_command_errors(watches, "set-up")
+        failure.check_commands(watches, label, record.outputs.logs)
 
-    def _prepare(self, link: Link) -> None:
-        """Check for what the command needs, and note what its folder holds before it starts."""
+    def _check(self, link: Link) -> None:
+        """Look for what the command needs, and note what its folder holds before it starts."""
         record, directory = self.record, self.record.directories[link.index]
-        baseline = RunPaths(link.facts, record.number).baseline
-        link.call("remember", root=directory, record=baseline)
-        probe = needs.probe(self.spec, directory)
-        report = commands.run_aside(link, probe, record.window)[1]
+        link.call("remember", root=directory, record=RunPaths(link.facts, record.number).baseline)
+        probe = needs.probe(self.spec, link.facts, directory)
+        ending, report = commands.run_aside(link, probe, record.window)
         needs.check_report(report.decode(errors="replace"))
+        ending.check("the check of the environment", report)
 
-    def _launch(self, links: list[Link]) -> list[Watch]:
-        record = self.record
+    def _launch(self) -> list[Watch]:
+        record, links = self.record, self.links
         port = str(links[0].call("free_port"))
         facts = [link.facts for link in links]
         plans = build.machine_plans(self.spec, facts, record.directories, record.number, port)
         for plan in plans:
             record.outputs.command(plan.index).write_text(plan.script, "utf-8", "surrogateescape")
+            for path, text in plan.files.items():
+                links[plan.index].write(path, text.encode())
+        if self.spec.launcher == "mpirun" and len(links) > 1:
+            handoff.prepare(links, record.number)
         how = "" if self.spec.launcher == "none" else f" with {self.spec.launcher}"
         self.journal.say(f"Starting {count_text(record.workers, 'worker')}{how}.")
-        watches = [self._watch(link) for link in links]
+        watches = [self._watch(link, RUN) for link in links]
         record.launched = True
         record.save()
-        starters = [w for w in watches if w.command]
-        on_all(starters, lambda w: w.start(plans[w.index].script, record.window, sweep=True))
+        on_all(watches, lambda w: w.start(plans[w.index].script))
         self._enter(RUNNING)
         return watches
 
     def _follow(self, watches: list[Watch]) -> None:
-        if watch.follow(watches, self.record, _RUN_LINGER_SECONDS):
-            raise _cancelled()
-        self._raise_machine_errors(watches)
-        exits = [end for w in watches for end in w.exits.values()]
-        if error := failure.worker_error(exits, self.record.outputs.logs):
+        logs = self.record.outputs.logs
+        watch.follow(watches, self.record, _RUN_LINGER_SECONDS)
+        if error := failure.worker_error([e for w in watches for e in w.exits.values()], logs):
             raise error
-        self._raise_command_errors(watches, self.spec.launcher.replace("none", "the command"))
+        failure.check_commands(watches, self.spec.launcher.replace("none", "the command"), logs)
 
     def _finish(self) -> None:
-        record, links = self.record, self._surviving_links()
+        record = self.record
+        links = self.links or self._surviving_links()
         if not links:
             return
         # However the run ended, nothing of it may be left running while results are read.
         with suppress(JobError):
-            on_all(links, lambda link: link.call("stop", name=record.command(_RUN)))
+            on_all(links, lambda link: link.call("stop", name=record.command(RUN)))
         if not record.collected:
             if record.launched:
                 self._collect(links)
             record.collected = True
             record.save()
+        with suppress(JobError):
+            on_all(links, self._tidy)
         if links[0].machine.job_id == record.token and not (record.keep or record.left_behind):
             machines.release(links)
             record.released = True
-        else:
-            with suppress(JobError):
-                on_all(links, self._tidy)
 
     def _collect(self, links: list[Link]) -> None:
-        harvest = collect.collect(self.record, links)
+        harvest = collect.collect(self.record, links, self.journal.progress)
         for warning in harvest.warnings if self.record.exit_status == 0 else ():
             self.journal.warn(warning)
         self.record.left_behind = harvest.left_behind
@@ -207,6 +198,8 @@ class Supervisor:
         paths = RunPaths(link.facts, self.record.number)
         logs = [paths.logs] if self.spec.secret else []
         link.call("remove", paths=[paths.secrets, paths.baseline, *logs])
+        if self.spec.launcher == "mpirun":
+            handoff.withdraw(link, self.record.number)
 
     def _surviving_links(self) -> list[Link]:
         record = self.record
@@ -214,28 +207,24 @@ class Supervisor:
         ours = [link for link in links if link.machine.job_id in (record.job_id, record.token)]
         return [link for link in ours if link.index < record.machines]
 
-    def _watch(self, link: Link) -> Watch:
-        has_command = self.spec.launcher != "mpirun" or link.index == 0
-        return Watch(link, self.record, self.journal, _RUN, has_command)
+    def _adopt(self, links: list[Link]) -> None:
+        self.links = links
+        for link in links:
+            link.on_loss = self._on_loss
 
-    def _raise_machine_errors(self, watches: list[Watch]) -> None:
-        if errors := {w.index: w.error for w in watches if w.error}:
-            raise combine(errors)
+    def _on_loss(self, error: Unreachable, number: int) -> None:
+        if number and self.record.files.cancel.exists():
+            raise error
+        if number == 1:  # The first try, made at once, did not mend it.
+            cause = str(error).split("\n")[0]
+            self.journal.warn(f"{cause}; trying again for up to {reconnect_seconds():g} s")
 
-    def _raise_command_errors(self, watches: list[Watch], label: str) -> None:
-        errors: dict[int, Exception] = {}
-        for w in watches:
-            try:
-                if w.ending:
-                    w.ending.check(label, failure.tail(w.source, self.record.outputs.logs))
-            except GpulaunchError as error:
-                errors[w.index] = error
-        if errors:
-            raise combine(errors)
+    def _watch(self, link: Link, step: str) -> Watch:
+        return Watch(link, self.record, self.journal, step)
 
     def _check_not_cancelled(self) -> None:
         if self.record.files.cancel.exists():
-            raise _cancelled()
+            raise RunCancelled("the run was cancelled")
 
     def _note_failure(self, error: Exception) -> None:
         record, message = self.record, str(error)
@@ -248,7 +237,3 @@ class Supervisor:
     def _enter(self, state: str) -> None:
         self.record.state = state
         self.record.save()
-
-
-def _cancelled() -> RunCancelled:
-    return RunCancelled("the run was cancelled")

@@ -5,39 +5,54 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from ..cluster.commands import Ending
 from ..cluster.link import Link
-from ..cluster.parallel import on_all
-from ..errors import JobError, MachineError
+from ..errors import GpulaunchError, JobError, MachineError, RunCancelled, Unreachable
+from ..parallel import combine, on_all
 from ..plan.facts import RunPaths
-from .failure import Exit
+from ..remote.stream import silence_seconds
 from .journal import LAUNCHER, SETUP, WORKER, Journal, Source
-from .record import Record
+from .record import RUN, Record
 
-MAIN_LOG = "main.log"
-
+_MAIN_LOG = "main.log"
 _PATIENCE = 0.25
 _PAUSE_SECONDS = 0.05  # Between fetches, so that a chatty job arrives in batches.
+_SAVE_SECONDS = 5  # From the stop file to the first signal.
+
+
+class OutOfTouch(GpulaunchError):
+    """No machine of the run can be reached. What runs on them has been left running."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    source: Source
+    code: int  # Negative for a signal.
+    was_stopped: bool  # It had been sent a signal to stop.
+    time: float  # By this computer's clock.
 
 
 class Watch:
-    """One machine in the step "setup" or "run"."""
+    """One machine in one step: the run itself, or a script before it."""
 
-    def __init__(
-        self, link: Link, record: Record, journal: Journal, step: str, has_command: bool = True
-    ) -> None:
-        paths = RunPaths(link.facts, record.number)
+    def __init__(self, link: Link, record: Record, journal: Journal, step: str) -> None:
         self.link = link
         self.index = link.index
-        self.command = record.command(step) if has_command else None
-        self.folder = paths.setup_logs if step == SETUP else paths.attempt_logs
-        self.source = Source(SETUP if step == SETUP else LAUNCHER, link.index)
+        self.paths = RunPaths(link.facts, record.number)
+        self.is_run = step == RUN
+        self.source = Source(LAUNCHER if self.is_run else SETUP, link.index)
+        # Under mpirun, the script of any other machine than 0 only waits until it is stopped.
+        self.only_serves = self.is_run and record.spec.launcher == "mpirun" and link.index > 0
         self.ending: Ending | None = None
         self.error: Exception | None = None
         self.exits: dict[str, Exit] = {}
-        self._secrets = paths.secrets
+        self.has_workers = False
+        self.command = record.command(step)
+        self._window = record.window
+        self._folder = self.paths.attempt_logs if self.is_run else self.paths.setup_logs
         self._journal = journal
         self._offsets: dict[str, int] | None = None
 
@@ -46,48 +61,44 @@ class Watch:
         ended_badly = self.ending is not None and self.ending.code != 0
         return ended_badly or bool(self.error) or any(e.code for e in list(self.exits.values()))
 
-    @property
-    def is_done(self) -> bool:
-        return self.command is None or self.ending is not None
-
-    def start(self, text: str, window: int, sweep: bool) -> None:
-        output = f"{self.folder}/{MAIN_LOG}"
+    def start(self, text: str) -> None:
         self.link.call(
             "spawn",
             name=self.command,
             text=text,
-            window=window,
-            output=output,
-            secrets=self._secrets,
-            sweep=sweep,
+            window=self._window,
+            output=f"{self._folder}/{_MAIN_LOG}",
+            secrets=self.paths.secrets,
+            sweep=self.is_run,
         )
 
     def stop(self) -> None:
-        if self.command:
-            self.link.call("stop", name=self.command)
+        self.link.call("stop", name=self.command)
 
     def fetch(self, patience: float, final: bool = False) -> bool:
         """Store what is new. Returns whether more is waiting."""
         if self._offsets is None:
             self._offsets = self._stored_sizes()
-        reply, data = self.link.channel.exchange(
+        reply, data = self.link.exchange(
             "follow",
-            folder=self.folder,
+            folder=self._folder,
             offsets=self._offsets,
             known_exits=list(self.exits),
-            command=None if self.ending else self.command,
-            secrets=self._secrets,
+            command=None if final else self.command,
+            secrets=self.paths.secrets,
             patience=patience,
             final=final,
         )
         view = memoryview(data)
         for name, size in reply["sizes"]:
-            if source := self._source(name):
+            source = self._source(name)
+            if source and size:
                 self._journal.store(source, bytes(view[:size]))
+            self.has_workers |= bool(source and source.kind == WORKER)
             self._offsets[name] = self._offsets.get(name, 0) + size
             view = view[size:]
         if reply["exits"]:
-            skew = time.time() - self.link.call("clock")
+            skew = time.time() - reply["time"]
             self.exits |= {name: self._exit(e, skew) for name, e in reply["exits"].items()}
         if reply["status"]:
             self.ending = Ending(**reply["status"])
@@ -98,82 +109,112 @@ class Watch:
             pass
 
     def _stored_sizes(self) -> dict[str, int]:
-        """Where a supervisor before this one got to."""
-        names = [
-            p.rpartition("/")[2] for p in self.link.call("matches", start=self.folder, pattern="*")
-        ]
+        """Where an earlier step or supervisor got to."""
+        paths = self.link.call("matches", start=self._folder, pattern="*")
+        names = (path.rpartition("/")[2] for path in paths)
         return {name: self._journal.size(s) for name in names if (s := self._source(name))}
 
     def _source(self, name: str) -> Source | None:
         if found := re.fullmatch(r"rank-([0-9]+)\.log", name):
             return Source(WORKER, self.index, int(found[1]))
-        return self.source if name == MAIN_LOG else None
+        return self.source if name == _MAIN_LOG else None
 
     def _exit(self, fields: dict[str, Any], skew: float) -> Exit:
         source = Source(WORKER, self.index, int(fields["rank"]))
         return Exit(source, fields["code"], fields["stopped"], fields["time"] + skew)
 
 
-def follow(watches: Sequence[Watch], record: Record, linger: float) -> bool:
-    """Fetch until all are done, or `linger` seconds after the first fails or the run is cancelled.
+def follow(watches: Sequence[Watch], record: Record, linger: float) -> None:
+    """Fetch until all have ended, or for `linger` seconds more once one has failed.
 
-    Returns whether it was cancelled. What then still runs is stopped, and the logs are complete.
+    What then still runs is stopped, and the logs are complete. Raises if the run was cancelled or
+    a machine failed; how the commands ended is in the watches.
     """
     over = threading.Event()
     threads = [threading.Thread(target=_pump, args=[w, over], daemon=True) for w in watches]
     for thread in threads:
         thread.start()
-    cancelled, deadline = False, float("inf")
-    while not all(w.is_done or w.error for w in watches) and time.monotonic() < deadline:
-        if deadline == float("inf") and any(watch.has_failed for watch in watches):
-            deadline = time.monotonic() + linger
-        elif deadline == float("inf") and record.files.cancel.exists():
-            cancelled = True
-            deadline = time.monotonic() + _ask_to_stop(watches, record)
-        time.sleep(0.01)
+    was_cancelled = _wait(watches, record, linger)
     over.set()
-    unfinished = [watch for watch in watches if not watch.is_done]
+    lost = {w.index: w.error for w in watches if isinstance(w.error, Unreachable)}
+    if lost and not was_cancelled and not any(w.link.is_connected for w in watches):
+        raise OutOfTouch(str(combine(lost)))
+    unfinished = [watch for watch in watches if not watch.ending]
     _attempt(unfinished, Watch.stop)
-    # A watch with no command of its own may be waiting for news; its reply must land first.
     for thread in threads:
         thread.join()
     _attempt(watches, Watch.drain)
     for watch in unfinished:
         watch.ending = None  # We ended it, so its status says nothing.
-    return cancelled
+    errors = {w.index: w.error for w in watches if w.error}
+    if was_cancelled:
+        doubt = f"It may go on where it could not be stopped:\n{combine(errors)}" if errors else ""
+        raise RunCancelled("the run was cancelled", doubt)
+    if errors:
+        raise combine(errors)
 
 
-_SAVE_SECONDS = 5
+def _wait(watches: Sequence[Watch], record: Record, linger: float) -> bool:
+    """Returns whether the run was cancelled."""
+    was_cancelled, deadline = False, None
+    limit = 3 * silence_seconds() + len(watches)
+    must_have_started = time.monotonic() + limit
+    while not all(w.ending or w.error for w in watches if not w.only_serves):
+        now = time.monotonic()
+        if deadline:
+            if now > deadline:
+                break
+        elif record.files.cancel.exists():
+            was_cancelled, deadline = True, now + _ask_to_stop(watches)
+        elif any(watch.has_failed for watch in watches):
+            deadline = now + linger
+        elif now > must_have_started and all(w.link.is_connected for w in watches):
+            _blame_idle(watches, limit)
+        time.sleep(0.01)
+    # Cancelling ends the wait for a lost machine, and that error can be seen first.
+    return was_cancelled or (any(w.error for w in watches) and record.files.cancel.exists())
 
 
-def _ask_to_stop(watches: Sequence[Watch], record: Record) -> float:
+def _blame_idle(watches: Sequence[Watch], limit: float) -> None:
+    """mpirun starts no rank until every daemon has called back, and waits for ever for one."""
+    idle = [watch for watch in watches if watch.only_serves and not watch.has_workers]
+    joined = on_all(idle, lambda w: w.link.call("is_connected", name=w.command))
+    for watch in [w for w, has_joined in zip(idle, joined, strict=True) if not has_joined] or idle:
+        watch.error = MachineError(
+            f"mpirun has not started its workers after {limit:g} s",
+            "Check that it and machine 0 reach each other on all ports, with the same Open MPI.",
+        )
+
+
+def _ask_to_stop(watches: Sequence[Watch]) -> float:
     """Make the stop file appear. Returns how long the workers then have before a signal."""
-    if watches[0].source.kind == SETUP:
+    if not watches[0].is_run:
         return 0
     with suppress(JobError):
-        on_all(
-            watches, lambda w: w.link.write(RunPaths(w.link.facts, record.number).stop_file, b"")
-        )
+        on_all(watches, lambda watch: watch.link.write(watch.paths.stop_file, b""))
     return _SAVE_SECONDS
 
 
 def _pump(watch: Watch, over: threading.Event) -> None:
-    retried = False
-    while not (over.is_set() or watch.ending):
-        try:
+    try:
+        while not (over.is_set() or watch.ending):
             if not watch.fetch(_PATIENCE):
                 over.wait(_PAUSE_SECONDS)
-            retried = False
-        except Exception as error:
-            if retried or not isinstance(error, MachineError):
-                watch.error = error
-                return
-            retried = True  # The next request connects again.
+    except Exception as error:
+        _fail(watch, error)
 
 
 def _attempt(watches: Sequence[Watch], action: Callable[[Watch], None]) -> None:
-    try:
-        on_all(watches, action)
-    except JobError as failed:
-        for watch in watches:
-            watch.error = watch.error or failed.failures.get(watch.index)
+    def attempt(watch: Watch) -> None:
+        try:
+            action(watch)
+        except Exception as error:
+            _fail(watch, error)
+
+    on_all(watches, attempt)
+
+
+def _fail(watch: Watch, error: Exception) -> None:
+    watch.error = watch.error or error
+    if isinstance(error, Unreachable):
+        watch.link.given_up = error  # Or each later step would wait for it all over again.

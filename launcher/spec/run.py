@@ -11,6 +11,7 @@ from .command import Command
 LAUNCHERS = ("torchrun", "launch", "mpirun", "none")
 NCCL_PRESETS = ("default", "rings", "simple-rings", "efa-2019")
 MOST_MACHINES = 1024
+REMOTE = "remote:"  # Before a data path that the machines already have.
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
@@ -21,9 +22,13 @@ class RunSpec:
     command: Command
     cloud: str = "local"
     machines: int | None = None  # None: all of the job's machines, or one for a new job.
+    hosts: tuple[str, ...] = ()  # Lines of a hosts file.
     workdir: str | None = None  # None: sync nothing.
     setup: str = ""
     skip_setup: bool = False
+    conda_env: str | None = None  # A name, a prefix on the machines, or a YAML file here.
+    venv: str | None = None
+    micromamba_source: str = "https://micro.mamba.pm/api/micromamba/{platform}/latest"
     env: Mapping[str, str] = field(default_factory=dict)
     secret: tuple[str, ...] = ()  # Names only. The values stay in the launcher's environment.
     data: str | None = None
@@ -38,6 +43,8 @@ class RunSpec:
 
     def __post_init__(self) -> None:
         check_name(self.name)
+        if self.conda_env and self.venv:
+            raise UsageError("--conda-env and --venv exclude each other")
         for name in self.secret:
             if name in self.env:
                 raise UsageError(f"{name} is given both as a variable and as a secret")
@@ -60,6 +67,10 @@ class RunSpec:
         }
         command = Command(*(tuple(fields["command"][part]) for part in ("program", "arguments")))
         return cls(**{**plain, "command": command})
+
+
+def is_environment_file(conda_env: str) -> bool:
+    return conda_env.lower().endswith((".yml", ".yaml"))
 
 
 def check_name(name: str) -> str:

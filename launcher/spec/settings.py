@@ -9,12 +9,21 @@ from typing import Any
 
 from .. import store
 from ..errors import UsageError
-from . import command, document, units
+from . import command, document, hosts, units
 from .document import Value
-from .run import LAUNCHERS, MOST_MACHINES, NCCL_PRESETS, RunSpec, check_name, name_from
+from .run import (
+    LAUNCHERS,
+    MOST_MACHINES,
+    NCCL_PRESETS,
+    REMOTE,
+    RunSpec,
+    check_name,
+    is_environment_file,
+    name_from,
+)
 from .text import unix_lines
 
-CLOUDS = ("local",)
+CLOUDS = ("local", "hosts")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # The launcher owns the first kind, and bash will not assign to the second.
@@ -45,6 +54,8 @@ def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Setting
         layers.append({"cloud": Value(cloud, "GPULAUNCH_CLOUD")})
     layers.append(dict(given))
 
+    _drop_overruled(layers)
+
     settings: Settings = {}
     for key, parser in _PARSERS.items():
         values = [layer[key] for layer in layers if key in layer]
@@ -54,6 +65,14 @@ def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Setting
             settings[key] = tuple(dict.fromkeys(item for value in values for item in parser(value)))
         elif values:
             settings[key] = parser(values[-1])
+    if "hosts" in settings:
+        settings["cloud"] = "hosts"
+    if "machines" in settings:
+        least, most = settings["machines"]
+        there_are = len(settings["hosts"]) if "hosts" in settings else most
+        if least > there_are:
+            raise UsageError(f"{least} machines are wanted, and the hosts file names {there_are}")
+        settings["machines"] = min(most, there_are)
     return settings
 
 
@@ -68,8 +87,8 @@ def run_spec(settings: Settings) -> RunSpec:
     return RunSpec(**{"name": name_from(chosen.stem), **known, "command": chosen})
 
 
-def sync_limit() -> int:
-    limit: int = resolve({}).get("sync_limit", RunSpec.sync_limit)
+def sync_limit(given: Mapping[str, Value] | None = None) -> int:
+    limit: int = resolve(given or {}).get("sync_limit", RunSpec.sync_limit)
     return limit
 
 
@@ -84,6 +103,19 @@ def variable_name(value: Value, name: str) -> str:
     return name
 
 
+def _drop_overruled(layers: list[dict[str, Value]]) -> None:
+    """Of two settings that exclude each other, the one from the stronger layer holds."""
+    for at, layer in enumerate(layers):
+        is_elsewhere = "cloud" in layer and layer["cloud"].text().strip().lower() != "hosts"
+        if is_elsewhere and "hosts" in layer:
+            raise layer["hosts"].error(f"a hosts file does not go with {layer['cloud'].where}")
+        rivals = {"hosts": is_elsewhere, "cloud": "hosts" in layer}
+        rivals |= {"venv": "conda_env" in layer, "conda_env": "venv" in layer}
+        for weaker in layers[:at]:
+            for key in (key for key, is_overruled in rivals.items() if is_overruled):
+                weaker.pop(key, None)
+
+
 def _read(path: Path, keys: list[str]) -> dict[str, Value]:
     return document.read(path).fields(keys, _SYNONYMS)
 
@@ -95,12 +127,12 @@ def _name(value: Value) -> str:
         raise value.error(str(error)) from None
 
 
-def _machines(text: str) -> int:
-    """N, or MIN:MAX. A cloud that can always give MAX does."""
+def _machines(text: str) -> tuple[int, int]:
+    """N, or MIN:MAX."""
     counts = [units.whole(part, most=MOST_MACHINES) for part in text.split(":", 1)]
     if counts != sorted(counts):
         raise ValueError("expected MIN:MAX with the smaller number first")
-    return counts[-1]
+    return counts[0], counts[-1]
 
 
 def _command(value: Value) -> list[str]:
@@ -116,6 +148,33 @@ def _folder(value: Value) -> str:
         problem = "is not a folder" if value.path().exists() else "does not exist"
         raise value.error(f"{value.path()} {problem}")
     return str(value.path().resolve())
+
+
+def _data(value: Value) -> str:
+    if value.text() == REMOTE:
+        raise value.error(f"expected a path after {REMOTE!r}")
+    return value.text() if value.text().startswith(REMOTE) else _folder(value)
+
+
+def _hosts(value: Value) -> tuple[str, ...]:
+    found = hosts.read(value.path())
+    if len(found) > MOST_MACHINES:
+        raise value.error(f"a job can have at most {MOST_MACHINES:,} machines")
+    return tuple(host.line for host in found)
+
+
+def _conda_env(value: Value) -> str:
+    if not is_environment_file(value.text()):
+        return _paths(value)[0]
+    if not value.path().is_file():
+        raise value.error(f"there is no file {value.path()}")
+    return str(value.path().resolve())
+
+
+def _address(value: Value) -> str:
+    if not re.match("(https?|file)://", value.text()):
+        raise value.error("expected an https://, http:// or file:// address")
+    return value.text()
 
 
 def _setup(value: Value) -> str:
@@ -159,12 +218,16 @@ _PARSERS: dict[str, Callable[[Value], Any]] = {
     "command": _command,
     "cloud": lambda value: value.choice(CLOUDS),
     "machines": lambda value: value.parse(_machines),
+    "hosts": _hosts,
     "workdir": _folder,
+    "conda_env": _conda_env,
+    "venv": lambda value: value.text() and _paths(value)[0],
+    "micromamba_source": _address,
     "setup": _setup,
     "skip_setup": lambda value: value.parse(units.switch),
     "env": _env,
     "secret": _secrets,
-    "data": _folder,
+    "data": _data,
     "collect": _paths,
     "launcher": lambda value: value.choice(LAUNCHERS),
     "nproc_per_node": lambda value: value.parse(lambda text: units.whole(text, most=1024)),

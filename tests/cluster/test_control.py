@@ -118,10 +118,9 @@ def test_down_straight_after_a_launch_leaves_nothing(cli, home):
 def test_exec_cp_stop_and_start(cli):
     cli("up", "job", "--machines", 2)
     cli("cp", write("a b.txt", "text\n"), "job:")
-    assert sorted(cli("exec", "job", "--", "cat *.txt | tr a-z A-Z").stdout.splitlines()) == [
-        "[m0] TEXT",
-        "[m1] TEXT",
-    ]
+    assert cli("exec", "job", "--fold", "--", "cat *.txt | tr a-z A-Z").stdout == "[m0-1] TEXT\n"
+    apart = cli("exec", "job", "--no-fold", "--", "cat *.txt").stdout
+    assert sorted(apart.splitlines()) == ["[m0] text", "[m1] text"]
     assert cli("exec", "job", "--machine", 1, "--", "echo", "$HOME", "*").stdout == "$HOME *\n"
     failed = cli("exec", "job", "--", "exit 4", status=1)
     assert failed.stderr == "error: machines 0-1: `exit 4` failed with status 4\n"

@@ -1,6 +1,7 @@
 """The contract of a task's file methods."""
 
 import os
+import shlex
 from pathlib import Path
 
 import pytest
@@ -136,7 +137,7 @@ def test_sync_mirrors_the_folder_and_moves_the_shell_into_it(task):
     write("becomes_folder/new.py")
     task.sync()
     assert task.run("ls") == "becomes_folder\nedited.py\nlink\nresult\ntool.sh\ntrain.py\n"
-    assert task.read("workdir/edited.py") == "edited.py"
+    assert task.read(f"{task.workdir}/edited.py") == "edited.py"
     assert task.run("ls -i train.py") == unchanged
 
 
@@ -145,11 +146,14 @@ def test_sync_has_one_layout(task, spelling):
     write("dir/a.txt")
     Path("link").symlink_to("dir")
     task.sync(spelling)
-    assert listing(task) == ["workdir/a.txt"]
+    assert task.run("pwd; find . -type f") == f"{task.workdir}\n./a.txt\n"
 
 
 def test_file_methods_do_not_wait_for_a_busy_shell(task):
-    task.run("until [ -e workdir/go ]; do sleep .02; done; touch seen", non_blocking=True)
+    task.run(
+        f"until [ -e {shlex.quote(task.workdir)}/go ]; do sleep .02; done; touch seen",
+        non_blocking=True,
+    )
     assert not task.wait_for_file("seen", max_wait_sec=0.05)
     write("go")
     task.sync()

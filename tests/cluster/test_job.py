@@ -100,6 +100,7 @@ def test_stop_ends_processes_and_keeps_files(make_job):
 def test_kill_ends_everything_and_spares_a_later_job_of_the_same_name(make_job):
     sleeps = [unique_sleep() for _ in range(3)]
     old = make_job(install_script=f"{sleeps[0]} &")
+    old.sync()
     old.run(f"touch file; mkdir -p sealed/in; chmod 500 sealed; nohup {sleeps[1]} &")
     old.run(f"trap '' TERM; {sleeps[2]}", non_blocking=True)
     eventually(lambda: all(map(processes_with, sleeps)))
@@ -109,7 +110,7 @@ def test_kill_ends_everything_and_spares_a_later_job_of_the_same_name(make_job):
     old.kill()
     with pytest.raises(gpulaunch.MachineError, match="gone"):
         old.tasks[0].run("true")
-    assert not new.tasks[0].exists("file")
+    assert not new.tasks[0].exists(old.tasks[0].workdir)
 
 
 def test_a_command_whose_keeper_is_killed_is_reported_and_the_task_recovers(task):

@@ -55,7 +55,7 @@ def test_machines_that_hold_results_are_not_released_silently(cli):
     assert sorted(tree("gpulaunch-runs/r/1/outputs")) == ["asked", "small"]
     assert "machines are kept" in done.stderr and "workdir/large (5 kB)" in done.stderr
     assert "workdir/large" in cli("down", "r", status=2).stderr
-    cli("cp", "r/0:workdir/large", ".")
+    cli("cp", "r/0:large", ".")
     assert Path("large").stat().st_size == 5000
     cli("down", "r", "--yes")
     assert cli.json("ls") == []

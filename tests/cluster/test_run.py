@@ -60,7 +60,7 @@ def test_the_dry_run_is_the_run(cli, home, launcher):
     for machine in plan["machines"]:
         ran = Path(plan["output"], f"task-{machine['index']}.cmd").read_text()
         assert machine["script"] in text
-        planned = machine["script"].removeprefix("port=29500\n")
+        planned = machine["script"]
         assert re.fullmatch(re.escape(planned).replace(re.escape('"$port"'), r"\d+"), ran)
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gpulaunch
-from support import eventually, processes_with, unique_sleep, write
+from support import eventually, processes_with, unique_sleep
 
 
 def test_the_shell_starts_at_home_and_keeps_its_state(task):
@@ -187,12 +187,3 @@ def test_start_up_files_are_read_and_cannot_break_the_task(task, bashrc, seen):
     task.write("~/.bashrc", bashrc)
     task.switch_window(1)
     assert task.run("echo ${FROM_RC-no}") == f"{seen}\n"
-
-
-def test_conda_activate_works_with_its_hook_nowhere(task):
-    hook = 'conda() { export CONDA_DEFAULT_ENV="$2"; }'
-    program = write("conda", f"#!/bin/sh\n[ \"$*\" = 'shell.bash hook' ] && echo '{hook}'\n", 0o755)
-    task.upload(program, "~/miniforge3/bin/")
-    task.run("CONDA_EXE=; PATH=/usr/bin:/bin; conda activate train")
-    assert task.run("echo $CONDA_DEFAULT_ENV") == "train\n"
-    assert not task.exists("~/.bashrc")

@@ -1,10 +1,11 @@
 """Doing one thing on all machines at once, and reporting every failure."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
-from ..errors import CommandError, JobError, UsageError, machines_text
+from .errors import CommandError, JobError, UsageError, machines_text
 
 
 class _Indexed(Protocol):
@@ -41,6 +42,15 @@ def on_all(members: Sequence[M], action: Callable[[M], T]) -> list[T]:
     }:
         raise first
     raise combine(failures) from first
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Around work on one machine: its own error is raised, and not a JobError."""
+    try:
+        yield
+    except JobError as error:
+        raise next(iter(error.failures.values())) from None
 
 
 def combine(failures: Mapping[int, Exception]) -> JobError:

@@ -1,0 +1,208 @@
+"""Finds or makes a conda or virtual environment, and writes the shell text that activates it.
+
+This is a program of its own, so that it sees the task's PATH and its output goes to the log:
+
+    environment.py hook                              print what defines `conda` in a shell
+    environment.py name|file|venv WHAT FOLDER SOURCE write FOLDER/activate
+"""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import io
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from shlex import quote
+from typing import Iterator
+
+_PLACES = ("~", "~/.local", "~/opt", "~/.pyenv/versions", "/opt", "/usr/local", "/")
+_FOLDERS = ("*conda*", ".*conda*", "*forge*", "*mamba*", ".*mamba*")
+_PLATFORMS = {
+    ("Linux", "x86_64"): "linux-64",
+    ("Linux", "aarch64"): "linux-aarch64",
+    ("Linux", "ppc64le"): "linux-ppc64le",
+    ("Darwin", "x86_64"): "osx-64",
+    ("Darwin", "arm64"): "osx-arm64",
+}
+_DOWNLOAD_SECONDS = 60
+
+
+def main(kind: str, what: str = "", folder: str = "", source: str = "") -> None:
+    if kind == "hook":
+        print(_hook())
+        return
+    if kind == "venv":
+        activation = _venv(os.path.abspath(os.path.expanduser(what)))
+    elif kind == "name":
+        activation = _activation(*_named(what, folder, source))
+    else:
+        activation = _activation(*_from_file(what, folder, source))
+    with open(os.path.join(folder, "activate"), "wb") as file:
+        file.write(os.fsencode(activation + "\n"))
+
+
+def _hook() -> str:
+    manager = next(_managers(), None)
+    if not manager:
+        sys.exit("conda: no conda, mamba or micromamba was found on this machine")
+    if _is_conda(manager):
+        return f'eval "$({quote(manager)} shell.bash hook)"'
+    name = os.path.basename(manager)
+    return f'eval "$({quote(manager)} shell hook -s bash)"; conda() {{ {name} "$@"; }}'
+
+
+def _venv(path: str) -> str:
+    activate = os.path.join(path, "bin", "activate")
+    if not os.path.exists(activate):
+        if os.path.lexists(path) and (not os.path.isdir(path) or os.listdir(path)):
+            sys.exit(f"{path} exists, and is not a virtual environment")
+        print(f"Making a virtual environment in {path}", flush=True)
+        if subprocess.call(["python", "-m", "venv", path]):
+            shutil.rmtree(path, ignore_errors=True)  # Or the next run would take it for whole.
+            sys.exit("Python could not make it. Debian and Ubuntu need the package python3-venv.")
+    return f"source {quote(activate)}"
+
+
+def _named(name: str, folder: str, source: str) -> tuple[str, str]:
+    """The manager and the prefix of an environment that exists."""
+    path = os.path.abspath(os.path.expanduser(name))
+    seen = []
+    for manager, prefix in [(None, path)] if os.sep in name else _environments():
+        is_base = os.path.isdir(os.path.join(prefix, "condabin"))
+        own_name = (
+            "base" if is_base and name != os.path.basename(prefix) else os.path.basename(prefix)
+        )
+        if os.path.isdir(os.path.join(prefix, "conda-meta")):
+            if prefix == path or own_name == name:
+                return manager or _any_manager(folder, source), prefix
+            seen.append(own_name)
+    others = f"It has: {', '.join(sorted(set(seen)))}." if seen else "It has none."
+    sys.exit(
+        f"this machine has no conda environment called {name}. {others}\n"
+        "Name another, give its path, or give an environment.yml to make it from."
+    )
+
+
+def _from_file(path: str, folder: str, source: str) -> tuple[str, str]:
+    """The job's own environment: a machine's other users never see theirs changed."""
+    manager, prefix = _any_manager(folder, source), os.path.join(folder, "conda")
+    exists = os.path.isdir(os.path.join(prefix, "conda-meta"))
+    if not exists:
+        shutil.rmtree(prefix, ignore_errors=True)
+    verb = ["update", "--prune"] if exists else ["create"]
+    command = [manager, "env", *verb, "--prefix", prefix, "--file", path]
+    env = dict(os.environ, CONDA_REGISTER_ENVS="false", MAMBA_REGISTER_ENVS="false")
+    env.update(CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true")
+    if manager.startswith(folder):
+        env["MAMBA_ROOT_PREFIX"] = os.path.join(folder, "micromamba")
+    print(f"{'Updating' if exists else 'Making'} the environment with {manager}", flush=True)
+    if subprocess.call(command, env=env):
+        sys.exit(f"{os.path.basename(manager)} could not make the environment of {path}")
+    return manager, prefix
+
+
+def _activation(manager: str, prefix: str) -> str:
+    verb = "shell.bash activate" if _is_conda(manager) else "shell activate -s bash -p"
+    # An exit here, so that a broken environment never means running in the wrong one.
+    return (
+        f"__gpulaunch_activate=$({quote(manager)} {verb} {quote(prefix)}) || exit\n"
+        'eval "$__gpulaunch_activate"'
+    )
+
+
+def _environments() -> Iterator[tuple[str | None, str]]:
+    """Each prefix that may be an environment, with its manager. The quick ways come first."""
+    managers = list(_managers())
+    for manager in managers:
+        root = os.path.dirname(os.path.dirname(manager))
+        for prefix in [*sorted(glob.glob(os.path.join(glob.escape(root), "envs", "*"))), root]:
+            yield manager, prefix
+    for prefix in _registered():
+        yield None, prefix
+    for manager in managers:
+        with suppress(subprocess.SubprocessError, ValueError, KeyError):
+            listing = subprocess.check_output([manager, "env", "list", "--json"], timeout=60)
+            for prefix in json.loads(listing)["envs"]:
+                yield manager, prefix
+
+
+def _registered() -> list[str]:
+    with suppress(OSError), open(os.path.expanduser("~/.conda/environments.txt")) as file:
+        return [line.strip() for line in file if line.strip()]
+    return []
+
+
+def _managers() -> Iterator[str]:
+    roots = [
+        *(os.path.dirname(os.path.dirname(p)) if "/envs/" in p else p for p in _registered()),
+        *(
+            match
+            for place in _PLACES
+            for pattern in _FOLDERS
+            for match in sorted(
+                glob.glob(os.path.join(glob.escape(os.path.expanduser(place)), pattern))
+            )
+        ),
+        *map(os.path.expanduser, ("~/.local", "~")),
+    ]
+    names = ("conda", "micromamba", "mamba")
+    candidates = [
+        os.environ.get("CONDA_EXE"),
+        os.environ.get("MAMBA_EXE"),
+        *map(shutil.which, names),
+        *(os.path.join(root, "bin", name) for name in names for root in roots),
+    ]
+    for path in dict.fromkeys(os.path.realpath(path) for path in candidates if path):
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            yield path
+
+
+def _any_manager(folder: str, source: str) -> str:
+    own = os.path.join(folder, "micromamba", "bin", "micromamba")
+    return own if os.path.exists(own) else next(_managers(), None) or _install(own, source)
+
+
+def _install(target: str, source: str) -> str:
+    """Fetch micromamba: an archive with bin/micromamba in it, or the program itself."""
+    import tarfile
+    import urllib.request
+
+    kind = _PLATFORMS.get((platform.system(), platform.machine()), "unknown")
+    url, _, checksum = source.replace("{platform}", kind).partition("#sha256=")
+    print(f"This machine has no conda. Installing micromamba from {url}", flush=True)
+    advice = "Set micromamba_source to an address that the machine can reach, or install conda."
+    try:
+        with urllib.request.urlopen(url, timeout=_DOWNLOAD_SECONDS) as reply:
+            data = reply.read()
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot download it: {error}\n{advice}")
+    if checksum and hashlib.sha256(data).hexdigest() != checksum.lower():
+        sys.exit(f"its SHA-256 is {hashlib.sha256(data).hexdigest()}, not {checksum}")
+    with suppress(tarfile.TarError, KeyError), tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        member = archive.extractfile("bin/micromamba")
+        data = member.read() if member else data
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    with open(
+        os.open(target + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o755), "wb"
+    ) as file:
+        file.write(data)
+    try:
+        subprocess.check_output([target + ".part", "--version"])
+    except (OSError, subprocess.SubprocessError):
+        sys.exit(f"what is there is not micromamba for {kind}\n{advice}")
+    os.replace(target + ".part", target)
+    return target
+
+
+def _is_conda(manager: str) -> bool:
+    return "mamba" not in os.path.basename(manager)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,50 @@
+"""A plan as text."""
+
+from ..cluster.lines import printable
+from ..plan import shell
+from ..runs.planning import Plan
+from ..spec.run import REMOTE
+from ..spec.units import count_text, size_text
+
+
+def plan_text(plan: Plan, opening: list[str]) -> str:
+    """Commands as they would run, and all else as comments, so that any part can be pasted."""
+    spec = plan.spec
+    size = count_text(len(plan.machines), "machine")
+    facts = [
+        *opening,
+        f"Dry run of {spec.name}, run {plan.number}. Nothing was started.",
+        f"{'Make' if plan.is_new_job else 'Use'} {size} on the {spec.cloud} cloud.",
+        *plan.notes,
+        *(f"warning: {warning}" for warning in plan.warnings),
+    ]
+    if plan.selection:
+        files = count_text(len(plan.selection.entries), "file")
+        facts.append(f"Sync {files} ({size_text(plan.selection.size)}) from {plan.selection.root}.")
+    if spec.data and not spec.data.startswith(REMOTE):
+        is_local = plan.preview.machines[0].is_local
+        facts.append(f"{'Read' if is_local else 'Send'} the data in {spec.data}.")
+    if spec.conda_env or spec.venv:
+        facts.append(f"Find or make the environment {spec.conda_env or spec.venv}.")
+    if spec.setup and not spec.skip_setup:
+        facts += ["Set up, unless unchanged:", *(f"  {line}" for line in spec.setup.splitlines())]
+    if spec.secret:
+        facts.append(f"Pass as secrets: {', '.join(spec.secret)}.")
+    results = ", ".join(["logs", "checkpoints", "outputs", *spec.collect])
+    facts.append(f"Collect {results} into {plan.output}.")
+    facts += [f"${p.name} stands for {p.meaning}." for p in plan.placeholders]
+    parts = [_comment("\n".join(facts))]
+    for machine in plan.machines:
+        first, last = machine.ranks[0], machine.ranks[-1]
+        ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
+        about = [f"machine {machine.index}: {machine.address}, {ranks}"]
+        for path, text in machine.files.items():
+            about += [f"{path} holds:", *(f"  {line}" for line in text.splitlines())]
+        used = [p for p in plan.placeholders if f'"${p.name}"' in machine.script]
+        examples = "".join(f"export {p.name}={shell.quote(p.example)}\n" for p in used)
+        parts.append(_comment("\n".join(about)) + examples + machine.script)
+    return "\n".join(parts)
+
+
+def _comment(text: str) -> str:
+    return "".join(f"# {printable(line)}\n" for line in text.split("\n"))

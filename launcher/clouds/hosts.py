@@ -1,0 +1,234 @@
+"""The hosts cloud: the user's own machines, over the system's ssh.
+
+They are other people's too. All that gpulaunch puts on one is in the job's folder, and it ends only
+processes that it started.
+"""
+
+import hashlib
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from ipaddress import IPv4Interface
+from pathlib import Path
+from typing import Any
+
+from .. import store
+from ..agent import probe
+from ..errors import MachineError, UsageError
+from ..parallel import on_all
+from ..plan.facts import Facts
+from ..plan.shell import Placeholder, variable
+from ..remote.channel import Channel
+from ..remote.openssh import OpenSsh
+from ..remote.stream import Line, silence_seconds
+from ..spec import hosts as hosts_file
+from ..spec.hosts import Host
+from . import network
+from .base import RUNNING, STOPPED, Machine, Needs, Preview, Request
+from .records import Records
+
+_JOBS_FOLDER = ".gpulaunch-jobs"
+_REPORT = b"gpulaunch report "
+# sshd starts to drop connections when ten are logging in, which a jump host would soon see.
+_LOGINS = {True: threading.Semaphore(8), False: threading.Semaphore(32)}
+
+
+@dataclass(frozen=True)
+class _Listed:
+    index: int
+    host: Host
+
+
+class HostsCloud:
+    name = "hosts"
+
+    def __init__(self) -> None:
+        self._records = Records(self.name)
+
+    def machines(self, job: str | None = None) -> list[Machine]:
+        return self._records.machines(job)
+
+    def preview(self, job: str, request: Request, *, online: bool) -> Preview:
+        if online:
+            return Preview([machine.facts for machine in _survey(job, "", request)])
+        listed = _listed(request)
+        placeholders = [
+            Placeholder("interface", "eth0", "the interface that holds the machine's address"),
+            Placeholder("network", "10.0.0.0/8", "the subnet of that address"),
+        ]
+        machines = []
+        for index, host in ((item.index, item.host) for item in listed):
+            meaning = f"the private address of {host}"
+            placeholders.append(Placeholder(f"address_{index}", host.host, meaning))
+            home = variable("HOME")
+            facts = Facts(
+                index=index,
+                address=host.address or placeholders[-1].word,
+                interface=placeholders[0].word,
+                network=placeholders[1].word,
+                home=home,
+                folder=_folder(home, job, index),
+                user=host.user or "",
+                gpus=len(host.gpus or ()),
+                cpus=1,
+                slots=host.slots,
+                identity=_identity(host),
+            )
+            machines.append(facts)
+        note = (
+            "The hosts were not contacted. Each is shown with one core and, unless the file says "
+            "otherwise, no GPU; a real run counts them."
+        )
+        return Preview(machines, notes=[note], placeholders=placeholders)
+
+    def check(self, needs: Needs) -> None:
+        """What a host has depends on its shell's start-up files, so it is asked after set-up."""
+
+    def create(self, job: str, job_id: str, request: Request) -> list[Machine]:
+        machines = _survey(job, job_id, request)
+        self._records.add(machines)
+        return machines
+
+    def connect(self, machine: Machine) -> Channel:
+        self._records.require_running(machine)
+        return self._connect(machine)
+
+    def ssh(self, machine: Machine) -> OpenSsh:
+        return OpenSsh(**machine.access["ssh"])
+
+    def start(self, machine: Machine) -> None:
+        self._records.set_state(machine, RUNNING)
+
+    def stop(self, machine: Machine) -> None:
+        if self._records.state(machine):
+            with closing(self._connect(machine)) as channel:
+                channel.call("halt")
+            self._records.set_state(machine, STOPPED)
+
+    def release(self, machine: Machine) -> None:
+        if self._records.state(machine):
+            with closing(self._connect(machine)) as channel:
+                channel.call("wipe")
+            self.forget(machine)
+
+    def forget(self, machine: Machine) -> None:
+        self._records.remove(machine)
+        self.ssh(machine).hang_up()
+
+    def logdir_root(self, machine: Machine) -> str:
+        homes = {other.facts.home for other in self.machines(machine.job)}
+        # The path has to be the same on every host.
+        return f"{homes.pop()}/gpulaunch-logs" if len(homes) == 1 else f"/var/tmp/{machine.job_id}"
+
+    def _connect(self, machine: Machine) -> Channel:
+        ssh = self.ssh(machine)
+        with _LOGINS[ssh.is_proxied]:
+            return Channel(ssh.open(machine.label), machine.label, machine.facts)
+
+
+def _listed(request: Request) -> list[_Listed]:
+    if not request.hosts:
+        raise UsageError("the hosts cloud needs a list of hosts", "Give one with --hosts FILE.")
+    lines = request.hosts[: request.count]
+    return [_Listed(index, hosts_file.parse(line)) for index, line in enumerate(lines)]
+
+
+def _survey(job: str, job_id: str, request: Request) -> list[Machine]:
+    """Ask the hosts what they have. Nothing is stored on them."""
+    listed = _listed(request)
+    answers = on_all(listed, lambda item: _ask(item.host, store.home()))
+    chosen = network.choose(
+        [
+            network.Seen(
+                str(item.host),
+                [(name, IPv4Interface(text)) for name, text in report["interfaces"]],
+                report["ssh_address"],
+                item.host.address,
+            )
+            for item, (_, report) in zip(listed, answers, strict=True)
+        ]
+    )
+    machines = []
+    for item, (ssh, report), (name, interface) in zip(listed, answers, chosen, strict=True):
+        host = item.host
+        facts = Facts(
+            index=item.index,
+            address=str(interface.ip),
+            interface=name,
+            network=str(interface.network),
+            home=report["home"],
+            folder=_folder(report["home"], job, item.index),
+            user=report["user"],
+            gpus=len(host.gpus) if host.gpus else report["gpus"],
+            cpus=report["cpus"],
+            slots=host.slots,
+            identity=_identity(host),
+        )
+        machine = Machine(
+            job=job,
+            job_id=job_id,
+            state=RUNNING,
+            created=time.time(),
+            public_address=host.host,
+            zone="",
+            instance_type=request.instance_type,
+            image=request.image,
+            facts=facts,
+            host=host.line,
+            ssh_port=report["ssh_port"],
+            access={"ssh": asdict(ssh)},
+        )
+        machines.append(machine)
+    return machines
+
+
+_answers: dict[tuple[Host, Path], tuple[float, OpenSsh, dict[str, Any]]] = {}
+_FRESH_SECONDS = 5  # One command may plan twice and then create; it need ask only once.
+
+
+def _ask(host: Host, home: Path) -> tuple[OpenSsh, dict[str, Any]]:
+    if (known := _answers.get((host, home))) and time.monotonic() < known[0]:
+        return known[1:]
+    ssh, seconds = OpenSsh(host.host, host.user, host.port).configured(), silence_seconds()
+    call = f"import json; print('\\n{_REPORT.decode()}' + json.dumps(host({seconds * 0.75})))"
+    with _LOGINS[ssh.is_proxied], closing(Line(ssh.open(str(host)), str(host), seconds)) as line:
+        line.start(f"{_probe_source()}\n{call}")
+        report = json.loads(line.read_until(_REPORT).removeprefix(_REPORT))
+    if not report["has_bash"]:
+        raise MachineError(f"{host} has no bash", "Install it there.")
+    if report["gpus"] is None:
+        raise MachineError(f"nvidia-smi does not answer on {host}", "Its driver may need a reboot.")
+    if host.gpus and max(host.gpus) >= report["gpus"]:
+        raise UsageError(
+            f"the hosts file names GPU {max(host.gpus)} of {host}, which has {report['gpus']}",
+            "GPUs count from 0. For a number of workers, write slots=N.",
+        )
+    ssh = replace(ssh, python=report["python"])
+    _answers[host, home] = (time.monotonic() + _FRESH_SECONDS, ssh, report)
+    return ssh, report
+
+
+@cache
+def _probe_source() -> str:
+    return Path(probe.__file__).read_text("utf-8")
+
+
+def _folder(home: str, job: str, index: int) -> str:
+    """Its own for each launcher and machine: people share accounts, and hosts share homes."""
+    launcher = os.fsencode(f"{socket.gethostname()}:{probe.user()}:{store.home()}")
+    return f"{home}/{_JOBS_FOLDER}/{job}-{hashlib.sha256(launcher).hexdigest()[:8]}-{index}"
+
+
+def _identity(host: Host) -> dict[str, str]:
+    if not host.gpus:
+        return {}
+    # In this order CUDA numbers the GPUs as nvidia-smi does.
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, host.gpus)),
+    }

@@ -1,0 +1,47 @@
+"""How far a transfer has come."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ..spec.units import size_text
+
+# Shows a line of progress. Empty text takes it away.
+Show = Callable[[str], None]
+
+_QUIET_SECONDS = 1  # A quicker transfer shows nothing.
+_PAUSE_SECONDS = 0.25
+_BAR = 20
+
+
+class Meter:
+    def __init__(self, verb: str, show: Show | None) -> None:
+        self.total = 0
+        self._verb = verb
+        self._show = show
+        self._done = 0
+        self._began = time.monotonic()
+        self._next = self._began + _QUIET_SECONDS
+        self._is_shown = False
+        self._counting = threading.Lock()
+
+    def __enter__(self) -> "Meter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._show and self._is_shown:
+            self._show("")
+
+    def count(self, size: int) -> None:
+        with self._counting:
+            self._done += size
+            now = time.monotonic()
+            if not self._show or now < self._next:
+                return
+            self._next, self._is_shown = now + _PAUSE_SECONDS, True
+            total = max(self.total, self._done, 1)
+            bar = "#" * (_BAR * self._done // total)
+            self._show(
+                f"{self._verb} [{bar:.<{_BAR}}] {size_text(self._done)} of {size_text(total)}, "
+                f"{size_text(self._done / (now - self._began))}/s"
+            )

@@ -1,0 +1,85 @@
+"""The commands for mpirun.
+
+mpirun runs on machine 0. Where it would log in to another machine and start Open MPI's daemon, it
+hands the daemon's command to a script that waits there. The daemon and its ranks thus have that
+machine's own folders, environment and secrets, and end with that script.
+"""
+
+from collections.abc import Sequence
+
+from . import shell
+from .launchers import WORKER, Launch, Seat, rank_variables
+
+# File names in a run's MPI folder.
+HOSTFILE = "hostfile"
+REMOTE_SHELL = "gpulaunch-mpi-shell"  # What mpirun calls in place of ssh.
+DAEMON_COMMAND = "daemon"  # On the others: appears when mpirun has called.
+
+# Each setting under its name in Open MPI 4 and in 5. As variables, each version takes its own.
+_NAMES = {
+    "agent": ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"),
+    "no_tree": ("OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn"),
+    "same_shell": ("OMPI_MCA_plm_rsh_assume_same_shell", "PRTE_MCA_plm_ssh_assume_same_shell"),
+    "attached": ("OMPI_MCA_orte_leave_session_attached", "PRTE_MCA_prte_leave_session_attached"),
+    "networks": ("OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"),
+    "radix": ("OMPI_MCA_routed_radix", "PRTE_MCA_prte_rml_radix"),
+}
+
+
+def mpirun(seats: Sequence[Seat], index: int, port: str) -> Launch:
+    seat = seats[index]
+    env = rank_variables(seats, index, port)
+    # The command is a function because mpirun would act on a ":" or "--mca" among its arguments.
+    worker = [
+        "worker() {",
+        '  export RANK="$OMPI_COMM_WORLD_RANK"',
+        f"  export LOCAL_RANK=$((RANK - {seat.first_rank}))",
+        f"  export OMPI_MCA_btl_tcp_if_include={shell.quote(seat.machine.interface)}",
+        f"  cd {shell.quote(seat.directory)}",
+        "  exec " + shell.join(["python", "-m", WORKER, *seat.program, *seat.arguments]),
+        "}",
+        'export GPULAUNCH_WORKER="$(declare -f worker); worker"',
+    ]
+    if len(seats) > 1:
+        # A path with a space cannot be given as the remote shell, so it is found on PATH.
+        worker.append(f'export PATH="$PATH":{shell.quote(seat.paths.mpi)}')
+    if index:
+        command = shell.quote(f"{seat.paths.mpi}/{DAEMON_COMMAND}")
+        waiting = [
+            f"until [ -e {command} ]; do sleep 0.05; done",
+            f"bash {command} || exit",
+            "while sleep 3600; do :; done",
+        ]
+        return Launch([], env, [*worker, *waiting])
+
+    lines = [
+        ["mpirun", *(["--allow-run-as-root"] if seat.machine.user == "root" else [])],
+        ["-np", env["WORLD_SIZE"], "--map-by", "slot:OVERSUBSCRIBE", "--bind-to", "none"],
+        ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"],
+        ["bash", "-c", 'eval "$GPULAUNCH_WORKER"'],
+    ]
+    if len(seats) == 1:
+        return Launch(lines, env, worker)
+    hostfile = f"{seat.paths.mpi}/{HOSTFILE}"
+    lines.insert(2, ["--hostfile", hostfile, "--noprefix", "--wdir", "/"])
+    slots = zip(host_names([s.machine.address for s in seats]), seats, strict=True)
+    settings = {
+        "agent": REMOTE_SHELL,
+        "no_tree": "1",  # Only machine 0 holds the key.
+        "same_shell": "0",  # The daemon's command is read by bash, whatever the login shell is.
+        "attached": "1",  # Or a daemon that fails would do so in silence.
+        "networks": ",".join(dict.fromkeys(s.machine.network for s in seats)),
+        "radix": str(max(64, len(seats))),  # With no tree to start them, none can route for others.
+    }
+    env |= {name: value for key, value in settings.items() for name in _NAMES[key]}
+    files = {hostfile: "".join(f"{name} slots={s.workers}\n" for name, s in slots)}
+    return Launch(lines, env, worker, files)
+
+
+def host_names(addresses: Sequence[str]) -> list[str]:
+    """What mpirun calls each machine: its address, or a stand-in where an earlier one has that."""
+    first = {address: index for index, address in reversed(list(enumerate(addresses)))}
+    return [
+        address if first[address] == index else f"127.1.{index // 256}.{index % 256}"
+        for index, address in enumerate(addresses)
+    ]

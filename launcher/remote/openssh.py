@@ -1,0 +1,139 @@
+"""Logging in with the system's `ssh`, so that the user's config, jump hosts and keys all apply."""
+
+import hashlib
+import math
+import os
+import re
+import shlex
+import stat
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .. import store
+from ..errors import GpulaunchError, MachineError, UsageError
+from . import login
+from .stream import ProcessStream, Stream, silence_seconds
+
+_SHARED_SECONDS = 120  # How long a connection is kept for the next command.
+
+
+@dataclass(frozen=True)
+class OpenSsh:
+    host: str
+    user: str | None = None
+    port: int | None = None
+    python: str | None = None
+    # What `configured` learns from the user's ssh config:
+    known_hosts: str = ""
+    is_strict: bool = False
+    shares_itself: bool = False
+    is_proxied: bool = False
+
+    def configured(self) -> "OpenSsh":
+        config = dict(self.config())
+        return replace(
+            self,
+            known_hosts=config.get("userknownhostsfile", ""),
+            is_strict=config.get("stricthostkeychecking") in ("true", "yes"),
+            shares_itself=config.get("controlpath", "none") != "none",
+            is_proxied="proxyjump" in config or "proxycommand" in config,
+        )
+
+    def config(self) -> list[tuple[str, str]]:
+        """Every setting that ssh has for this host."""
+        try:
+            shown = subprocess.run(
+                ["ssh", "-G", *self._destination()],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+            )
+        except FileNotFoundError:
+            raise GpulaunchError("there is no ssh on PATH", "Install OpenSSH's client.") from None
+        if shown.returncode:
+            raise UsageError(f"ssh cannot read its settings for {self.host}", shown.stderr.strip())
+        return [
+            (key, value) for key, _, value in (s.partition(" ") for s in shown.stdout.splitlines())
+        ]
+
+    def open(self, label: str) -> Stream:
+        quiet = ["-T", "-oBatchMode=yes", "-oClearAllForwardings=yes", "-oForwardX11=no"]
+        argv = [*self.argv(*quiet, *self._sharing()), login.command(self.python)]
+        return ProcessStream(argv, lambda status, errors: self._explain(label, status, errors))
+
+    def argv(self, *options: str) -> list[str]:
+        """An ssh command line, to which a remote command may be added."""
+        fixed = [f"-o{key}={value}" for key, value in self.options().items()]
+        return ["ssh", *options, *fixed, *self._destination()]
+
+    def options(self) -> dict[str, str]:
+        # ssh writes a new host's key to the first file, which is ours, and checks all of them.
+        ours = str(store.folder() / "known_hosts").replace("%", "%%")
+        ours = ours.replace("\\", "\\\\").replace('"', '\\"')
+        return {
+            "UserKnownHostsFile": f'"{ours}" {self.known_hosts}'.strip(),
+            "StrictHostKeyChecking": "yes" if self.is_strict else "accept-new",
+            "UpdateHostKeys": "no",
+            "ForwardAgent": "no",
+            "RemoteCommand": "none",
+            "LogLevel": "ERROR",
+            "ConnectTimeout": str(math.ceil(silence_seconds() * 0.75)),
+            "ServerAliveInterval": str(math.ceil(silence_seconds() / 4)),
+            "ServerAliveCountMax": "3",
+        }
+
+    def hang_up(self) -> None:
+        """Let the shared connection end once nothing uses it."""
+        if sharing := self._sharing():
+            argv = self.argv("-O", "stop", *sharing)
+            subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
+
+    def _destination(self) -> list[str]:
+        user = ["-l", self.user] if self.user else []
+        return [*user, *(["-p", str(self.port)] if self.port else []), "--", self.host]
+
+    def _sharing(self) -> list[str]:
+        folder = None if self.shares_itself else _socket_folder()
+        if not folder:
+            return []
+        name = hashlib.sha256(repr((store.home(), self._destination())).encode()).hexdigest()[:20]
+        return [
+            "-oControlMaster=auto",
+            f"-oControlPath={folder / name}",
+            f"-oControlPersist={_SHARED_SECONDS}",
+        ]
+
+    def _explain(self, label: str, status: int | None, errors: str) -> MachineError:
+        if status != 255:
+            return login.explain_exit(label, status, errors)
+        by_hand = shlex.join(["ssh", *(word for word in self._destination() if word != "--")])
+        if "IDENTIFICATION HAS CHANGED" in errors:
+            place = re.search(r"Offending \S+ key in (.+):(\d+)", errors)
+            where = f"line {place[2]} of {place[1]}" if place else "its old key from known_hosts"
+            return login.changed_host_key(label, f"If it was reinstalled, delete {where}.")
+        if "Host key verification failed" in errors:
+            return MachineError(
+                f"the host key of {label}, or of its jump host, is not known",
+                f"Check it and accept it once, with: {by_hand}",
+            )
+        if re.search(r"Permission denied \(|Too many authentication failures", errors):
+            return login.refused_key(
+                label,
+                f"Make `{by_hand}` work with no prompt: check the user name, "
+                "load the key with ssh-add, or install it with ssh-copy-id.",
+            )
+        lines = [line.removeprefix("ssh: ").strip() for line in errors.splitlines()]
+        return login.unreachable(label, "; ".join(lines[-3:]) or "the connection was closed")
+
+
+def _socket_folder() -> Path | None:
+    """A private folder with a short path: a socket's path holds only about 100 bytes."""
+    folder = Path(f"/tmp/gpulaunch-{os.getuid()}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        info = folder.lstat()
+    except OSError:
+        return None
+    is_private = info.st_uid == os.getuid() and info.st_mode == stat.S_IFDIR | 0o700
+    return folder if is_private else None

@@ -1,0 +1,189 @@
+"""A byte stream to a Python process on a machine, and the first words said over it."""
+
+import io
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..errors import MachineError, Unreachable, UsageError
+from ..spec import units
+
+_READY = str(7**20).encode()
+# Says that it is there, then runs the first line of its input that is not blank. It has no quotes,
+# backslashes or "!", so that it means the same to every login shell.
+STARTER = (
+    "import sys;print(chr(10)+str(7**20),flush=True);"
+    "exec(next(line for line in sys.stdin.buffer if line.strip()))"
+)
+
+
+class Stream(Protocol):
+    """The input and output of `python -c STARTER` on a machine."""
+
+    def recv(self, size: int, /) -> bytes: ...
+
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def close(self) -> MachineError:
+        """End the connection, waking any reader or writer. Returns why it had ended, if known."""
+
+
+def silence_seconds() -> float:
+    """How long a machine may say nothing before its connection counts as lost."""
+    return _seconds("GPULAUNCH_NETWORK_TIMEOUT", 20)
+
+
+def reconnect_seconds() -> float:
+    """How long a lost connection is tried again."""
+    return _seconds("GPULAUNCH_RECONNECT_TIMEOUT", 120)
+
+
+class ProcessStream:
+    """A stream through a child process. `explain` turns its status and stderr into an error."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        explain: Callable[[int | None, str], MachineError],
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> None:
+        self._explain = explain
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        # A socket, unlike a pipe, can be shut while another process still holds its far end.
+        self._socket, far_end = socket.socketpair()
+        self._has_ended = False
+        with far_end:
+            # In its own session, Ctrl-C at the terminal does not cut the link that clean-up needs.
+            self._process = subprocess.Popen(
+                argv,
+                stdin=far_end.fileno(),
+                stdout=far_end.fileno(),
+                stderr=self._errors,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+            )
+
+    def recv(self, size: int) -> bytes:
+        try:
+            data = self._socket.recv(size)
+        except ConnectionResetError:
+            data = b""
+        self._has_ended = not data
+        return data
+
+    def sendall(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def close(self) -> MachineError:
+        if self._has_ended:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(2)
+        status = self._process.poll()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        threading.Thread(target=self._reap, daemon=True).start()
+        with self._errors:
+            self._errors.seek(0)
+            return self._explain(status, self._errors.read().decode(errors="replace").strip())
+
+    def _reap(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)  # It ends by itself, having tidied up, unless the link is dead.
+        self._process.kill()
+        self._process.wait()
+
+
+class Line:
+    """A stream that is watched: it is closed when nothing has come over it for too long."""
+
+    def __init__(self, stream: Stream, label: str, silence: float) -> None:
+        self.label = label
+        self.reader = io.BufferedReader(_Reader(stream, self._heard), 1 << 16)
+        self.error: MachineError | None = None
+        self._stream = stream
+        self._silence = silence
+        self._quiet_since = time.monotonic()
+        self._closing = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def start(self, program: str) -> None:
+        """Have the Python process at the far end run a program."""
+        with self.guarded():
+            self.send(b"\n" * 8)  # For a start-up file that reads its input.
+            self.read_until(_READY)
+            self.send(f"exec({program!a})\n".encode())
+
+    def send(self, data: bytes) -> None:
+        with suppress(OSError, EOFError):  # The reader finds out why.
+            self._stream.sendall(data)
+
+    def read_until(self, *wanted: bytes) -> bytes:
+        """Skip lines up to one that starts with any of these."""
+        with self.guarded():
+            while not (line := self.reader.readline()).startswith(wanted):
+                if not line:
+                    raise EOFError
+            return line
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Turns the end of the stream into the error that explains it."""
+        try:
+            yield
+        except (EOFError, OSError):
+            raise self.close() from None
+
+    def close(self, reason: MachineError | None = None) -> MachineError:
+        with self._closing:
+            if self.error is None:
+                own = self._stream.close()
+                self.error = reason or own
+                self._closed.set()
+            return self.error
+
+    def _heard(self) -> None:
+        self._quiet_since = time.monotonic()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._silence / 10):
+            if time.monotonic() > self._quiet_since + self._silence:
+                self.close(
+                    Unreachable(
+                        f"{self.label} has not answered for {self._silence:g} s",
+                        "Check that it is up, that the network reaches it, and that no shell "
+                        "start-up file there waits for something.",
+                    )
+                )
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, stream: Stream, heard: Callable[[], None]) -> None:
+        self._stream = stream
+        self._heard = heard
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.recv(min(len(buffer), 1 << 18))
+        buffer[: len(data)] = data
+        self._heard()
+        return len(data)
+
+
+def _seconds(variable: str, default: float) -> float:
+    with suppress(ValueError):
+        if (seconds := units.number(os.environ.get(variable) or str(default))) >= 1:
+            return seconds
+    raise UsageError(f"{variable}: expected a number of seconds, at least 1")

@@ -1,0 +1,109 @@
+"""How mpirun on machine 0 hands its daemon's command to each of the other machines."""
+
+import posixpath
+from collections.abc import Sequence
+
+from ..cluster.link import Link
+from ..errors import MachineError
+from ..parallel import on_all
+from ..plan import mpi, shell
+from ..plan.facts import RunPaths
+from ..remote.stream import silence_seconds
+
+_RECEIVER = "receive"
+
+
+def prepare(links: Sequence[Link], number: int) -> None:
+    """Write the program that mpirun calls in place of ssh, and give it a way to each machine."""
+    head, others = links[0], links[1:]
+    folder = RunPaths(head.facts, number).mpi
+    on_all(others, lambda link: _write_receiver(link, number))
+    if head.facts.is_local:
+        routes = [
+            f'SSH_ORIGINAL_COMMAND="$*" sh {shell.quote(_receiver(o, number))}' for o in others
+        ]
+    else:
+        routes = _ssh_routes(head, others, number)
+    names = mpi.host_names([link.facts.address for link in links])[1:]
+    script = [
+        "#!/bin/sh",
+        f"cd {shell.quote(folder)} || exit",
+        "host=$1; shift",
+        "[ \"$*\" != 'echo $SHELL' ] || exec echo /bin/bash",
+        "case $host in",
+        *(
+            f"{name}) {route} || {{ echo {shell.quote(_no_way(link))} >&2; exit 1; }} ;;"
+            for name, route, link in zip(names, routes, others, strict=True)
+        ),
+        '*) echo "no machine is called $host" >&2; exit 1 ;;',
+        "esac\n",
+    ]
+    head.write(f"{folder}/{mpi.REMOTE_SHELL}", _bytes("\n".join(script)), mode=0o700)
+
+
+def withdraw(link: Link, number: int) -> None:
+    link.call("revoke")
+    link.call("remove", paths=[RunPaths(link.facts, number).mpi])
+
+
+def _ssh_routes(head: Link, others: Sequence[Link], number: int) -> list[str]:
+    folder = RunPaths(head.facts, number).mpi
+    key = head.call("make_key", path=f"{folder}/key")
+
+    def admit(link: Link) -> str:
+        # The login starts at home, and from there the path holds nothing that needs quoting.
+        receiver = posixpath.relpath(_receiver(link, number), link.facts.home)
+        link.call("authorize", key=key, origin=head.facts.address, command=f"sh {receiver}")
+        keys = link.call("host_keys", address=link.facts.address, port=link.machine.ssh_port)
+        if not keys:
+            raise MachineError(f"cannot read the host key of {link.machine.label}")
+        return "".join(f"machine-{link.index} {host_key}\n" for host_key in keys)
+
+    head.write(f"{folder}/known_hosts", _bytes("".join(on_all(others, admit))))
+    options = {
+        "IdentityFile": "key",
+        "IdentitiesOnly": "yes",
+        "IdentityAgent": "none",
+        "UserKnownHostsFile": "known_hosts",
+        "StrictHostKeyChecking": "yes",
+        "UpdateHostKeys": "no",
+        "BindAddress": head.facts.address,
+        "BatchMode": "yes",
+        "ConnectTimeout": str(round(2 * silence_seconds())),
+    }
+    head.write(f"{folder}/config", _bytes("".join(f"{k} {v}\n" for k, v in options.items())))
+    return [
+        shell.join(
+            [
+                *("ssh", "-nT", "-F", "config", f"-oHostKeyAlias=machine-{link.index}"),
+                *("-l", link.facts.user, "-p", str(link.machine.ssh_port), link.facts.address),
+            ]
+        )
+        + ' "$@"'
+        for link in others
+    ]
+
+
+def _write_receiver(link: Link, number: int) -> None:
+    """It takes one command, once."""
+    folder = RunPaths(link.facts, number).mpi
+    # The daemon never calls the remote shell, but will not start unless it finds it.
+    link.write(f"{folder}/{mpi.REMOTE_SHELL}", b"#!/bin/sh\nexit 1\n", mode=0o700)
+    command = shell.quote(f"{folder}/{mpi.DAEMON_COMMAND}")
+    store = f'printf "%s" "$SSH_ORIGINAL_COMMAND" >{command}.new'
+    link.write(_receiver(link, number), _bytes(f"set -Ce\n{store}\nln {command}.new {command}\n"))
+
+
+def _receiver(link: Link, number: int) -> str:
+    return f"{RunPaths(link.facts, number).mpi}/{_RECEIVER}"
+
+
+def _no_way(link: Link) -> str:
+    return (
+        f"gpulaunch: machine 0 cannot log in to {link.machine.label} at {link.facts.address}. "
+        "mpirun needs that; torchrun does not."
+    )
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

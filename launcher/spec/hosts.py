@@ -1,0 +1,121 @@
+"""Hosts files: one machine a line."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..errors import UsageError
+from . import units
+from .text import read_text
+
+_HOST = re.compile(
+    r"(?:(?P<user>\w[\w.@\\$-]*)@)?"
+    r"(?:\[(?P<v6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<host>\w[\w.+-]*))"
+    r"(?::(?P<port>[0-9]+))?"
+    r"(?::\[(?P<gpus>[^]]*)\])?",
+    re.ASCII,
+)
+_FORM = "A line is [user@]host[:port], then any of slots=N, gpus=0,2 and address=IP."
+# `host:8` is a worker count to Horovod and mpirun, and no sshd listens that low.
+_LEAST_PORT = 17
+
+
+@dataclass(frozen=True)
+class Host:
+    host: str
+    user: str | None = None
+    port: int | None = None
+    slots: int | None = None
+    gpus: tuple[int, ...] | None = None
+    address: str | None = None  # The one that the other machines should use.
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.user + '@' if self.user else ''}{host}{f':{self.port}' if self.port else ''}"
+
+    @property
+    def line(self) -> str:
+        """Text that `parse` reads back as this."""
+        gpus = self.gpus and ",".join(map(str, self.gpus))
+        options = {"slots": self.slots, "gpus": gpus, "address": self.address}
+        return " ".join([str(self), *(f"{key}={value}" for key, value in options.items() if value)])
+
+
+def read(path: Path) -> list[Host]:
+    hosts: list[Host] = []
+    places: dict[str, list[int]] = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        try:
+            host = parse(line)
+            earlier = places.setdefault(str(host).lower(), [])
+            if earlier and not (host.gpus or hosts[earlier[0]].gpus):
+                # As in an MPI hostfile, naming a host again adds to its slots.
+                first = hosts[earlier[0]]
+                hosts[earlier[0]] = replace(first, slots=(first.slots or 1) + (host.slots or 1))
+                continue
+            for other in (hosts[place] for place in earlier):
+                if not (host.gpus and other.gpus) or set(host.gpus) & set(other.gpus):
+                    raise ValueError(f"{host} is named twice with the same GPUs")
+        except ValueError as error:
+            raise UsageError(f"{path}:{number}: {error}", f"> {line[:200]}", _FORM) from None
+        earlier.append(len(hosts))
+        hosts.append(host)
+    if not hosts:
+        raise UsageError(f"{path} names no hosts", _FORM)
+    return hosts
+
+
+def parse(line: str) -> Host:
+    """Raises ValueError."""
+    line = re.sub(r"\[[\d\s,]*\]", lambda found: "".join(found[0].split()), line)
+    first, *options = re.sub(r"\s*([=,])\s*", r"\1", line).split()
+    found = _HOST.fullmatch(f"[{first}]" if _is_ipv6(first) else first)
+    if not found or (found["v6"] and not _is_ipv6(found["v6"])):
+        raise ValueError(f"{first!r} is not a host")
+    port = int(found["port"]) if found["port"] else None
+    if port is not None and not _LEAST_PORT <= port <= 65535:
+        hint = f"; for {port} workers write slots={port}" if 0 < port < _LEAST_PORT else ""
+        raise ValueError(f"{port} is not an SSH port{hint}")
+    values = {} if found["gpus"] is None else {"gpus": found["gpus"]}
+    for option in options:
+        written, equals, value = option.partition("=")
+        key = written.lower().replace("-", "_")
+        if not equals or key not in ("slots", "max_slots", "gpus", "address"):
+            raise ValueError(f"{option!r} is not an option")
+        if key in values:
+            raise ValueError(f"{key} is given twice")
+        values[key] = value
+    slots = values.get("slots", values.get("max_slots"))
+    return Host(
+        host=found["v6"] or found["host"],
+        user=found["user"],
+        port=port,
+        slots=None if slots is None else _slots(slots),
+        gpus=_gpus(values["gpus"]) if "gpus" in values else None,
+        address=str(ipaddress.IPv4Address(values["address"])) if "address" in values else None,
+    )
+
+
+def _slots(text: str) -> int:
+    try:
+        return units.whole(text, most=1024)
+    except ValueError as error:
+        raise ValueError(f"slots: {error}, not {text!r}") from None
+
+
+def _gpus(text: str) -> tuple[int, ...]:
+    names = text.removeprefix("[").removesuffix("]").split(",")
+    gpus = tuple(int(name) for name in names if re.fullmatch("[0-9]{1,3}", name))
+    if len(set(gpus)) != len(names):
+        raise ValueError(f"expected different GPU numbers, such as 0,2, not {text!r}")
+    return gpus
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return bool(ipaddress.IPv6Address(text))
+    except ValueError:
+        return False

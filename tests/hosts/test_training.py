@@ -1,0 +1,141 @@
+"""Training across separate hosts, with each launcher."""
+
+import re
+import sys
+
+import pytest
+
+from support import eventually, tool, write
+
+ALL_REDUCE = """
+    import os, socket, sys, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    total = torch.tensor([float(dist.get_rank())])
+    dist.all_reduce(total)
+    print(socket.gethostname(), os.environ["LOCAL_RANK"], total.item(), os.environ["TOKEN"][::-1])
+    dist.barrier()
+    sys.stdout.flush()
+    os._exit(0)  # Gloo's threads now and then abort a process that is already finishing.
+"""
+
+
+@pytest.fixture(params=["torchrun", "launch", "mpirun"])
+def launcher(request):
+    if request.param == "mpirun":
+        request.getfixturevalue("mpirun")
+    return request.param
+
+
+@pytest.fixture(params=["Open MPI 4", "Open MPI 5"])
+def mpi(request, mpirun):
+    """Options that choose a version."""
+    return () if request.param[-1] == "4" else ("--env", f"PATH={tool('openmpi5')}/bin:$PATH")
+
+
+def test_a_script_trains_across_hosts_of_different_sizes(bed, cli, launcher):
+    hosts = bed.boot(2)
+    before = [host.files() for host in hosts]
+    write("train.py", ALL_REDUCE)
+    done = cli(
+        *("run", "--hosts", write("hosts.txt", "h1\nh2 slots=2"), "--venv", sys.prefix),
+        *("--launcher", launcher, "--secret", "TOKEN", "--", "train.py"),
+        env={"TOKEN": "secret"},
+    )
+    assert sorted(re.findall(r"\[m.*terces", done.stdout)) == [
+        "[m0 r0] h1 0 3.0 terces",
+        "[m1 r1] h2 0 3.0 terces",
+        "[m1 r2] h2 1 3.0 terces",
+    ]
+    assert [host.files() for host in hosts] == before
+
+
+def test_imagenet_trains_across_hosts(bed, cli, launcher):
+    bed.boot(2)
+    options = ("--hosts", bed.hosts_file(), "--venv", sys.prefix, "--launcher", launcher)
+    # Both hosts are really this computer, so they would each claim all of its cores.
+    threads = ("--env", "OMP_NUM_THREADS=1", "--", "--workers", 0)
+    assert cli.json("imagenet", *options, *threads)["result"]["top1"] > 80
+
+
+def test_a_host_without_torch_or_mpi_is_found_before_the_launch(bed, cli):
+    bed.boot(1)
+    bed.boot(1, hide=["/usr/bin/mpirun"])
+    options = ("run", "--hosts", bed.hosts_file(), "--launcher")
+    no_mpi = cli(*options, "mpirun", "--", "hostname", status=2).stderr
+    assert "machine 1: there is no program called mpirun" in no_mpi and "Install Open MPI" in no_mpi
+    assert "-m pip install torch" in cli(*options, "torchrun", "--", "hostname", status=2).stderr
+
+
+@pytest.mark.parametrize("count", [4, 72])
+def test_mpirun_starts_any_executable(bed, cli, mpi, count):
+    bed.boot(count)
+    script = 'echo $(hostname) $OMPI_COMM_WORLD_RANK/$OMPI_COMM_WORLD_SIZE $RANK $GIVEN "$@"'
+    options = ("--hosts", bed.hosts_file(), "--launcher", "mpirun", *mpi, "--env", "GIVEN=yes")
+    done = cli("run", *options, "--", "sh", "-c", script, "sh", ":", "--mca")
+    assert set(done.stdout.splitlines()[:count]) == {
+        f"[m{n} r{n}] h{n + 1} {n}/{count} {n} yes : --mca" for n in range(count)
+    }
+
+
+def test_mpi_itself_works_between_the_ranks(bed, cli, mpi):
+    bed.boot(2)
+    bed.boot(1, port=2222, shell="/bin/dash", home="/home/My Drive")
+    library = f"{tool('openmpi5')}/lib/libmpi.so.40" if mpi else "libmpi.so.40"
+    write(
+        "sum.py",
+        f"""
+        from ctypes import *
+        import os
+        mpi = CDLL({library!r}, RTLD_GLOBAL)
+        kind, add, world = (
+            byref(c_char.in_dll(mpi, "ompi_mpi_" + name)) for name in ("int", "op_sum", "comm_world")
+        )
+        mine, total = c_int(10 ** int(os.environ["RANK"])), c_int()
+        mpi.MPI_Init(None, None)
+        mpi.MPI_Allreduce(byref(mine), byref(total), 1, kind, add, world)
+        print("total", total.value)
+        mpi.MPI_Finalize()
+        """,
+    )
+    hosts = write("hosts.txt", "h1\nh2\nh3:2222")
+    done = cli("run", "--hosts", hosts, "--launcher", "mpirun", *mpi, "--", "sum.py")
+    assert done.stdout.count("total 111\n") == 3
+
+
+def test_the_key_between_machines_is_restricted_and_removed(bed, cli, mpirun):
+    head, other = bed.boot(2)
+    keys = other.home / ".ssh/authorized_keys"
+    before = keys.read_text()
+    options = ("--name", "job", "--keep", "--detach", "--hosts", bed.hosts_file())
+    wait = "echo up; until [ -e ~/go ]; do sleep .02; done"
+    cli("run", *options, "--launcher", "mpirun", "--", "sh", "-c", wait)
+    eventually(lambda: cli("logs", "job").stdout.count("up") == 2)
+    added = keys.read_text().removeprefix(before)
+    assert re.match(r'restrict,expiry-time="\d{12}",from="10.77.0.1",command="sh \S+" ssh-', added)
+    misuse = "cd $(dirname ~/.gpulaunch-jobs/*/.g*/runs/1/mpi-0/key) && ./gpulaunch-mpi-shell"
+    cli("exec", "job", "--machine", 0, "--", f"{misuse} 10.77.0.2 touch ~/misused", status=1)
+    for host in (head, other):
+        host.write("go", "")
+    cli("attach", "job")
+    assert keys.read_text() == before
+    assert "misused" not in other.files()
+    assert not [name for name in head.files() if name.endswith("/key")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("no login", 1, "machine 0 cannot log in to machine 2 of hostname (h3)"),
+        ("silent daemon", 3, "error: machine 2: mpirun has not started its workers after"),
+    ],
+)
+def test_a_host_that_mpirun_cannot_start_is_named(bed, cli, mpirun, fault, status, message):
+    *_, odd = bed.boot(3)
+    if fault == "no login":
+        odd.root("ip route add blackhole 10.77.0.1")
+    else:
+        odd.write("bin/orted", "#!/bin/sh\nexec sleep 900\n", 0o755)
+        odd.write(".profile", "PATH=~/bin:$PATH\n")
+    options = ("--hosts", bed.hosts_file(), "--launcher", "mpirun")
+    env = {"GPULAUNCH_NETWORK_TIMEOUT": "4"}
+    assert message in cli("run", *options, "--", "hostname", env=env, status=status).stderr
