@@ -37,9 +37,8 @@ def on_all(members: Sequence[M], action: Callable[[M], T]) -> list[T]:
     if not failures:
         return [results[member.index] for member in members]
     first = failures[min(failures)]
-    if isinstance(first, UsageError) and {str(error) for error in failures.values()} == {
-        str(first)
-    }:
+    is_common = not results and {str(error) for error in failures.values()} == {str(first)}
+    if is_common and isinstance(first, UsageError):
         raise first
     raise combine(failures) from first
 

@@ -30,6 +30,7 @@ _PLATFORMS = {
     ("Darwin", "x86_64"): "osx-64",
     ("Darwin", "arm64"): "osx-arm64",
 }
+_REGISTER = "~/.conda/environments.txt"  # Managers list here each environment that they make.
 _DOWNLOAD_SECONDS = 60
 
 
@@ -66,7 +67,10 @@ def _venv(path: str) -> str:
         if subprocess.call(["python", "-m", "venv", path]):
             shutil.rmtree(path, ignore_errors=True)  # Or the next run would take it for whole.
             sys.exit("Python could not make it. Debian and Ubuntu need the package python3-venv.")
-    return f"source {quote(activate)}"
+    # Older activate scripts misquote their own path, and would then leave another Python first.
+    return (
+        f'source {quote(activate)}\nexport VIRTUAL_ENV={quote(path)} PATH={quote(path)}/bin:"$PATH"'
+    )
 
 
 def _named(name: str, folder: str, source: str) -> tuple[str, str]:
@@ -97,12 +101,18 @@ def _from_file(path: str, folder: str, source: str) -> tuple[str, str]:
         shutil.rmtree(prefix, ignore_errors=True)
     verb = ["update", "--prune"] if exists else ["create"]
     command = [manager, "env", *verb, "--prefix", prefix, "--file", path]
-    env = dict(os.environ, CONDA_REGISTER_ENVS="false", MAMBA_REGISTER_ENVS="false")
-    env.update(CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true")
+    env = dict(os.environ, CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true")
     if manager.startswith(folder):
-        env["MAMBA_ROOT_PREFIX"] = os.path.join(folder, "micromamba")
+        root = os.path.join(folder, "micromamba")
+        env.update(MAMBA_ROOT_PREFIX=root, CONDA_PKGS_DIRS=os.path.join(root, "pkgs"))
     print(f"{'Updating' if exists else 'Making'} the environment with {manager}", flush=True)
-    if subprocess.call(command, env=env):
+    had_register = os.path.exists(os.path.expanduser(_REGISTER))
+    status = subprocess.call(command, env=env)
+    if not had_register and _registered() in ([], [prefix]):
+        with suppress(OSError):
+            os.remove(os.path.expanduser(_REGISTER))
+            os.rmdir(os.path.dirname(os.path.expanduser(_REGISTER)))
+    if status:
         sys.exit(f"{os.path.basename(manager)} could not make the environment of {path}")
     return manager, prefix
 
@@ -133,7 +143,7 @@ def _environments() -> Iterator[tuple[str | None, str]]:
 
 
 def _registered() -> list[str]:
-    with suppress(OSError), open(os.path.expanduser("~/.conda/environments.txt")) as file:
+    with suppress(OSError), open(os.path.expanduser(_REGISTER)) as file:
         return [line.strip() for line in file if line.strip()]
     return []
 

@@ -81,6 +81,11 @@ def make_folders(state: State, paths: list[str]) -> None:
         os.makedirs(path, exist_ok=True)
 
 
+def make_pipe(state: State, path: str) -> None:
+    with suppress(FileExistsError):
+        os.mkfifo(path, 0o600)
+
+
 def claim_folder(state: State, path: str) -> str:
     """Make a new folder: `path`, or else the first of `path.01`, `path.02`, ... that is free."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -139,7 +144,12 @@ def compare(state: State, root: str, version: str | None, data: bytes = b"") -> 
             if old.path not in listed and old.kind != FOLDER and _holds(root, old):
                 _delete(root, old.path)
         save(state.manifest(root), {"version": version, "entries": entries})
-    return [number for number, entry in enumerate(wanted) if not _holds(root, entry)]
+    missing = [number for number, entry in enumerate(wanted) if not _holds(root, entry)]
+    # An agent that was killed could not remove its half file. It lies beside one that is missing.
+    for folder in {os.path.dirname(wanted[number].path) for number in missing if version}:
+        pattern = files.partial_name(glob.escape(os.path.join(root, folder, "")), "*")
+        remove(state, glob.glob(pattern))
+    return missing
 
 
 def remember(state: State, root: str, record: str) -> None:

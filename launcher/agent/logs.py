@@ -31,7 +31,7 @@ def follow(
     With `final`, the writers are known to have gone, and nothing is held back.
     """
     values = [os.fsencode(value) for value in ((secrets and load(secrets)) or {}).values()]
-    for _ in polls(patience):
+    for _ in polls(patience, longest=0.1, pause=0.02):
         # The order matters: all that was written before the end or an exit is then read.
         status = commands.status(state, command) if command else None
         names = _listing(folder)

@@ -20,8 +20,8 @@ from .state import State, load
 _MODULES = {
     "commands": "close_windows directory enter errors is_connected latest login_file run spawn "
     "status stop stop_like submit wait",
-    "folders": "abandon changes claim_folder compare digests kinds make_folders make_room matches "
-    "read read_pieces remember remove scan write write_pieces",
+    "folders": "abandon changes claim_folder compare digests kinds make_folders make_pipe "
+    "make_room matches read read_pieces remember remove scan write write_pieces",
     "keys": "authorize host_keys make_key revoke",
     "logs": "follow",
     "machine": "clock free_port halt is_listening wipe",

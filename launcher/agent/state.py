@@ -85,10 +85,9 @@ def is_held(path: str) -> bool:
     return False
 
 
-def polls(seconds: float, longest: float = 0.05) -> Iterator[None]:
+def polls(seconds: float, longest: float = 0.05, pause: float = 0.0005) -> Iterator[None]:
     """Yield at once, then after growing pauses, until the time is up."""
     deadline = time.monotonic() + seconds
-    pause = 0.0005
     while True:
         yield
         left = deadline - time.monotonic()

@@ -106,7 +106,7 @@ def release(links: Sequence[Link], forget: bool = False) -> None:
     def release_one(link: Link) -> None:
         try:
             link.cloud.release(link.machine)
-        except MachineError as error:
+        except (MachineError, OSError) as error:
             if not forget:
                 advice = f"To give up on it: gpulaunch down {link.machine.job} --forget"
                 raise MachineError(str(error), advice) from None

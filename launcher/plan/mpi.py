@@ -13,7 +13,7 @@ from .launchers import WORKER, Launch, Seat, rank_variables
 # File names in a run's MPI folder.
 HOSTFILE = "hostfile"
 REMOTE_SHELL = "gpulaunch-mpi-shell"  # What mpirun calls in place of ssh.
-DAEMON_COMMAND = "daemon"  # On the others: appears when mpirun has called.
+DAEMON_COMMAND = "daemon"  # On the others: a named pipe, through which that command comes.
 
 # Each setting under its name in Open MPI 4 and in 5. As variables, each version takes its own.
 _NAMES = {
@@ -45,11 +45,7 @@ def mpirun(seats: Sequence[Seat], index: int, port: str) -> Launch:
         worker.append(f'export PATH="$PATH":{shell.quote(seat.paths.mpi)}')
     if index:
         command = shell.quote(f"{seat.paths.mpi}/{DAEMON_COMMAND}")
-        waiting = [
-            f"until [ -e {command} ]; do sleep 0.05; done",
-            f"bash {command} || exit",
-            "while sleep 3600; do :; done",
-        ]
+        waiting = [f'bash -c "$(cat {command})" || exit', "while sleep 3600; do :; done"]
         return Launch([], env, [*worker, *waiting])
 
     lines = [

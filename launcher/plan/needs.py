@@ -48,7 +48,7 @@ def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
     if data := build.data_folder(spec, machine):
         lines.append(f"test -e {shell.quote(data)} || echo data {shell.quote(data)}")
     for name in map(shell.quote, programs(spec)):
-        lines.append(f"type -P {name} >/dev/null || echo program {name}")
+        lines.append(f'test -x "$(type -P {name})" || echo program {name}')
     if spec.command.script and spec.command.script not in programs(spec):
         script = shell.quote(spec.command.script)
         lines.append(f"test -e {script} || echo file {script}")

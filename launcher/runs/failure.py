@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..cluster.lines import last_lines
-from ..errors import CommandError, GpulaunchError
+from ..errors import CommandError, GpulaunchError, MachineError
 from ..parallel import combine
 from ..spec.units import count_text
 from .journal import Source
@@ -44,8 +44,12 @@ def check_commands(watches: Sequence[Watch], label: str, logs: Path) -> None:
     errors: dict[int, Exception] = {}
     for watch in watches:
         try:
-            if watch.ending:
-                watch.ending.check(label, _tail(watch.source, logs))
+            if watch.ending and watch.ending.code != 0:
+                output = _tail(watch.source, logs)
+                # mpirun follows this with a page of guesses.
+                if ours := re.findall(rb"^gpulaunch: (.*)", output, re.MULTILINE):
+                    raise MachineError(*(line.decode(errors="replace") for line in ours))
+                watch.ending.check(label, output)
         except GpulaunchError as error:
             errors[watch.index] = error
     if errors:

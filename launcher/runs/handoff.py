@@ -90,8 +90,9 @@ def _write_receiver(link: Link, number: int) -> None:
     # The daemon never calls the remote shell, but will not start unless it finds it.
     link.write(f"{folder}/{mpi.REMOTE_SHELL}", b"#!/bin/sh\nexit 1\n", mode=0o700)
     command = shell.quote(f"{folder}/{mpi.DAEMON_COMMAND}")
-    store = f'printf "%s" "$SSH_ORIGINAL_COMMAND" >{command}.new'
-    link.write(_receiver(link, number), _bytes(f"set -Ce\n{store}\nln {command}.new {command}\n"))
+    link.call("make_pipe", path=f"{folder}/{mpi.DAEMON_COMMAND}")
+    script = f'mkdir {command}.taken && printf "%s" "$SSH_ORIGINAL_COMMAND" >{command}\n'
+    link.write(_receiver(link, number), _bytes(script))
 
 
 def _receiver(link: Link, number: int) -> str:

@@ -102,7 +102,7 @@ class Supervisor:
     def _prepare(self, selection: Selection | None) -> None:
         spec, scripts = self.spec, Preparation(self.spec, selection)
         if spec.conda_env or spec.venv:
-            self._set_up(ENVIRONMENT, "the environment", scripts.environment)
+            self._set_up(ENVIRONMENT, "the environment's set-up", scripts.environment)
         else:
             on_all(self.links, partial(self._drop_environment, scripts))
         if spec.setup.strip() and not spec.skip_setup:
@@ -120,7 +120,7 @@ class Supervisor:
         if not watches:
             self.journal.say(f"Skipping {label}, which is unchanged.")
             return
-        self.journal.say(f"Running {label} on {machines_text(w.index for w in watches)}.")
+        self.journal.say(f"Starting {label} on {machines_text(w.index for w in watches)}.")
         on_all(watches, lambda w: w.start(setups[w.index].stage()))
         try:
             watch.follow(watches, record, _SETUP_LINGER_SECONDS)

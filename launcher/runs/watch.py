@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..cluster.commands import Ending
-from ..cluster.link import Link
+from ..cluster.link import PATIENCE, Link
 from ..errors import GpulaunchError, JobError, MachineError, RunCancelled, Unreachable
 from ..parallel import combine, on_all
 from ..plan.facts import RunPaths
@@ -18,7 +18,6 @@ from .journal import LAUNCHER, SETUP, WORKER, Journal, Source
 from .record import RUN, Record
 
 _MAIN_LOG = "main.log"
-_PATIENCE = 0.25
 _PAUSE_SECONDS = 0.05  # Between fetches, so that a chatty job arrives in batches.
 _SAVE_SECONDS = 5  # From the stop file to the first signal.
 
@@ -198,7 +197,7 @@ def _ask_to_stop(watches: Sequence[Watch]) -> float:
 def _pump(watch: Watch, over: threading.Event) -> None:
     try:
         while not (over.is_set() or watch.ending):
-            if not watch.fetch(_PATIENCE):
+            if not watch.fetch(PATIENCE):
                 over.wait(_PAUSE_SECONDS)
     except Exception as error:
         _fail(watch, error)

@@ -56,9 +56,7 @@ URL = f"http://{LAPTOP}:8000"
 
 
 def environment_file(version):
-    return write(
-        "env/environment.yml", f"channels: [{URL}, nodefaults]\ndependencies: [greet={version}]"
-    )
+    return write("env/environment.yml", f"channels: [{URL}]\ndependencies: [greet={version}]")
 
 
 def micromamba():

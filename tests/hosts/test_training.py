@@ -87,9 +87,8 @@ def test_mpi_itself_works_between_the_ranks(bed, cli, mpi):
         from ctypes import *
         import os
         mpi = CDLL({library!r}, RTLD_GLOBAL)
-        kind, add, world = (
-            byref(c_char.in_dll(mpi, "ompi_mpi_" + name)) for name in ("int", "op_sum", "comm_world")
-        )
+        names = ("int", "op_sum", "comm_world")
+        kind, add, world = (byref(c_char.in_dll(mpi, "ompi_mpi_" + name)) for name in names)
         mine, total = c_int(10 ** int(os.environ["RANK"])), c_int()
         mpi.MPI_Init(None, None)
         mpi.MPI_Allreduce(byref(mine), byref(total), 1, kind, add, world)
@@ -125,7 +124,7 @@ def test_the_key_between_machines_is_restricted_and_removed(bed, cli, mpirun):
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [
-        ("no login", 1, "machine 0 cannot log in to machine 2 of hostname (h3)"),
+        ("no login", 3, "machine 0 cannot log in to machine 2 of hostname (h3)"),
         ("silent daemon", 3, "error: machine 2: mpirun has not started its workers after"),
     ],
 )

@@ -202,7 +202,7 @@ class Host:
 
     def root(self, script):
         """Run shell text as root inside the host."""
-        return _run("nsenter", "-t", self._init, "-nmuip", "sh", "-ec", script).stdout
+        return _run("nsenter", "--target", self._init, "--all", "sh", "-ec", script).stdout
 
     def write(self, name, text, mode=0o644):
         path = self.home / name

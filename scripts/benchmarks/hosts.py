@@ -1,0 +1,117 @@
+"""Commands and sync on test hosts, beside plain OpenSSH and rsync."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from measuring import compare, medians, missed, report, scratch, seconds, together
+
+import gpulaunch
+from gpulaunch.remote.channel import Channel
+from testbed import Bed, Host, why_not
+
+FILES, FILE_BYTES = 2000, 25_000
+# Runs a command, and prints the most memory that it held, in kB.
+PEAK = (
+    "import resource, runpy, sys; sys.argv = sys.argv[1:]\n"
+    "try: runpy.run_module('gpulaunch', run_name='__main__')\n"
+    "finally: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+)
+
+
+def ssh(bed: Bed, shared: bool) -> list[str]:
+    sharing = ["-oControlMaster=auto", f"-oControlPath={bed.folder}/%n", "-oControlPersist=600"]
+    options = ["-F", str(bed.ssh_config), "-oStrictHostKeyChecking=accept-new"]
+    return ["/usr/bin/ssh", *options, *(sharing if shared else [])]
+
+
+def rsync(bed: Bed, hosts: list[Host]) -> None:
+    shell = " ".join(ssh(bed, shared=True))
+    together(*(["rsync", "-a", "-e", shell, "tree/", f"{host.name}:tree"] for host in hosts))
+
+
+def round_trips(job: gpulaunch.Job) -> int:
+    """The requests that one `run` makes of one machine."""
+    requests, exchange = [], Channel.exchange
+
+    def counted(channel: Channel, *arguments: object, **keywords: object) -> object:
+        requests.append(arguments)
+        return exchange(channel, *arguments, **keywords)
+
+    Channel.exchange = counted
+    try:
+        job.tasks[0].run("true")
+    finally:
+        Channel.exchange = exchange
+    return len(requests)
+
+
+def sixteen(bed: Bed) -> None:
+    hosts = bed.boot(16)
+    job = gpulaunch.make_job("bench", hosts=bed.hosts_file())
+
+    def true(shared: bool) -> None:
+        together(*([*ssh(bed, shared), host.name, "true"] for host in hosts))
+
+    ours, theirs = medians(21, lambda: job.run("true"), lambda: true(shared=True))
+    compare('job.run("true")', ours, "shared ssh", theirs, 0.5)
+    report("its round trips", str(count := round_trips(job)), "1", count == 1)
+
+    command = ["gpulaunch", "exec", "bench", "--", "true"]
+    ours, theirs = medians(7, lambda: together(command), lambda: true(shared=False))
+    compare("gpulaunch exec -- true", ours, "fresh ssh", theirs, 1)
+
+    bed.limit_uplink("100mbit")
+    before = bed.bytes_sent()
+    ours = seconds(lambda: job.sync("tree"))
+    copies = (bed.bytes_sent() - before) / (FILES * FILE_BYTES)
+    theirs = seconds(lambda: rsync(bed, hosts))
+    figures = f"{ours:.1f} s; parallel rsync {theirs:.1f} s; {theirs / ours:.1f} x faster"
+    report("cold sync at 100 Mbit/s", figures, "at least 6 x", theirs / ours >= 6)
+    report("its copies on the uplink", f"{copies:.3f}", "under 1.1", copies < 1.1)
+    bed.limit_uplink(None)
+
+    ours, theirs = medians(7, lambda: job.sync("tree"), lambda: rsync(bed, hosts))
+    compare("job.sync, nothing changed", ours, "rsync", theirs, 0.5)
+    job.kill()
+
+
+def whole_job(bed: Bed, count: int) -> tuple[float, float]:
+    """Seconds to make a job, sync, run a command and release it; and the most MB that any took."""
+    peaks = []
+
+    def steps() -> None:
+        hosts = str(bed.hosts_file(bed.hosts[:count]))
+        for step in (["up", "--hosts", hosts], ["sync", "tree"], ["exec", "--", "true"], ["down"]):
+            command = [sys.executable, "-c", PEAK, "gpulaunch", step[0], "scale", *step[1:]]
+            done = subprocess.run(command, capture_output=True, text=True, check=True)
+            peaks.append(int(done.stdout.split()[-1]) / 1000)
+
+    return seconds(steps), max(peaks)
+
+
+def scale(bed: Bed) -> None:
+    bed.boot(64 - len(bed.hosts))
+    (few, _), (many, peak) = whole_job(bed, 16), whole_job(bed, 64)
+    compare("up, sync, exec, down on 64 hosts", many, "on 16", few, 4)
+    report("the launcher's memory there", f"{peak:.0f} MB", "under 200 MB", peak < 200)
+
+
+def main(folder: Path) -> None:
+    for number in range(FILES):
+        path = Path(f"tree/{number // 50}/{number}.bin")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(os.urandom(FILE_BYTES))
+    with Bed(folder / "bed") as bed:
+        os.environ["PATH"] = f"{bed.bin}:{os.environ['PATH']}"
+        sixteen(bed)
+        scale(bed)
+
+
+if __name__ == "__main__":
+    if why_not():
+        sys.exit(f"not measured: {why_not()}")
+    with scratch() as folder:
+        main(folder)
+    sys.exit(bool(missed))
