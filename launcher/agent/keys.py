@@ -29,10 +29,11 @@ def make_key(state: State, path: str) -> str:
 
 def host_keys(state: State, address: str, port: int) -> list[str]:
     """The keys of this machine's sshd, each as "type key"."""
-    with suppress(OSError):
-        scan = _run("ssh-keyscan", "-T", "10", "-p", str(port), address)
-        if keys := [line.split(None, 1)[1] for line in scan.splitlines() if line[:1] != "#"]:
-            return keys
+    for kind in ("ed25519", "ecdsa", "rsa"):
+        with suppress(OSError):
+            scan = _run("ssh-keyscan", "-t", kind, "-T", "30", "-p", str(port), address)
+            if keys := [line.split(None, 1)[1] for line in scan.splitlines() if line[:1] != "#"]:
+                return keys
     keys = []
     for path in glob.glob("/etc/ssh/ssh_host_*_key.pub"):
         with open(path) as file:
