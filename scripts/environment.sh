@@ -27,7 +27,14 @@ prepare() {
         "$python" -m venv --clear "$venv" >&2
     fi
     (cd "$root" && "$venv/bin/python" -m pip install --quiet "$torch" --editable ".[$extras]" >&2)
+    compile_source
     echo "$wanted" >"$stamp"
+}
+
+# pip compiles what it installs, but not an editable project; under PYTHONDONTWRITEBYTECODE nothing
+# ever would, and each start would take twice as long.
+compile_source() {
+    "$venv/bin/python" -m compileall -q "$root/launcher" "$root/training"
 }
 
 # Installs, where it can, the real programs that tests run against. A test whose program is missing

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import atexit
 import os
-import shutil
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator
 
 from . import keepers, processes, shell
+from .nursery import start_keeper
 from .state import State, load, locked, polls, save
 
 _CHUNK = 1 << 20
@@ -42,11 +42,11 @@ def run(state: State, offset: int, patience: float, **command: Any) -> tuple[Any
 
 
 def enter(state: State, name: str, text: str, window: int) -> None:
-    """Queue a move out of the home folder, and wait for it unless the window is busy."""
+    """Queue a move out of the home folder, and wait for it unless the task is busy."""
     if directory(state, window) != os.path.expanduser("~"):
         return
-    busy = load(state.window(window, "last"))
-    was_idle = not busy or status(state, busy)
+    last = latest(state)
+    was_idle = not last or status(state, last["name"])
     submit(state, name, text, window)
     if was_idle:
         wait(state, name, 0, patience=60)
@@ -71,7 +71,7 @@ def spawn(
     request = {"text": text, "window": window, "secrets": secrets, "sweep": sweep}
     with _registering(state, name, request, output) as is_new:
         if is_new:
-            keepers.start(state, name, "script", name)
+            start_keeper(state, name, "script", name)
 
 
 def wait(state: State, name: str, offset: int, patience: float) -> tuple[Any, bytes]:
@@ -132,7 +132,8 @@ def close_windows(state: State) -> None:
         with suppress(FileNotFoundError):
             os.remove(state.keeper(name))
     for window in os.listdir(state.windows):
-        shutil.rmtree(os.path.join(state.windows, window))
+        for name in os.listdir(state.window(int(window))):
+            os.remove(state.window(int(window), name))
     with suppress(FileNotFoundError):
         os.remove(state.latest)
 
@@ -175,14 +176,9 @@ def _enqueue(state: State, name: str, window: int) -> None:
             with suppress(FileNotFoundError):
                 os.remove(state.window(window, "queue"))
             os.mkfifo(state.window(window, "queue"), 0o600)
-        queue = os.open(state.window(window, "queue"), os.O_RDWR)
-        try:
-            if not alive:
-                keeper = f"window-{name}"
-                keepers.start(state, keeper, "window", f"{window},{queue}", [queue])
-                save(state.window(window, "keeper"), keeper)
-            save(state.command(name, "keeper"), keeper)
-            save(state.window(window, "last"), name)
-            os.write(queue, f"{name}\n".encode())
-        finally:
-            os.close(queue)
+            keeper = f"window-{name}"
+            start_keeper(state, keeper, "window", str(window))
+            save(state.window(window, "keeper"), keeper)
+        save(state.command(name, "keeper"), keeper)
+        with open(state.window(window, "queue"), "r+b", buffering=0) as queue:
+            queue.write(f"{name}\n".encode())

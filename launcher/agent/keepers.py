@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
 import signal
-import subprocess
-import sys
 from contextlib import suppress
 from typing import Any, Sequence
 
@@ -15,31 +12,6 @@ from . import processes
 from .state import State, is_held, polls
 
 GRACE_SECONDS = 5
-
-
-def start(state: State, name: str, module: str, argument: str, fds: Sequence[int] = ()) -> None:
-    """Run `module.main(keeper, argument)` in a new keeper."""
-    package = os.path.dirname(os.path.abspath(__file__))
-    code = (
-        f"import sys; sys.path.insert(0, sys.argv[1]); "
-        f"from {os.path.basename(package)} import keepers, {module}; "
-        f"{module}.main(keepers.Keeper(*sys.argv[2:5]), sys.argv[5])"
-    )
-    # The lock is taken here and inherited, so there is no moment when the keeper looks dead.
-    with open(state.keeper(name), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        arguments = [os.path.dirname(package), state.root, name, str(lock.fileno()), argument]
-        with open(os.path.join(state.root, "keepers.log"), "ab") as log:
-            subprocess.run(
-                [sys.executable, "-I", "-S", "-c", code, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd="/",
-                pass_fds=[lock.fileno(), *fds],
-                start_new_session=True,
-                check=True,
-            )
 
 
 def is_alive(state: State, name: str) -> bool:
@@ -71,10 +43,11 @@ def stop_all(state: State) -> None:
 
 
 class Keeper:
-    """The keeper's side. Making one detaches this process from the agent that started it."""
+    """The keeper's side. Making one detaches this process from the one that started it."""
 
-    def __init__(self, root: str, name: str, lock: str) -> None:
-        self.state = State(root)
+    def __init__(self, state: State, name: str, lock: int, queue: int) -> None:
+        self.state = state
+        self.queue = queue  # A window's: the pipe that brings the names of its commands.
         self.mark = self.state.mark(name)
         self.asked_to_stop = False
         self._wake, wake = os.pipe()
@@ -86,7 +59,7 @@ class Keeper:
             signal.signal(number, lambda *_: None)
         child = os.fork()
         if child:
-            os.write(int(lock), str(child).encode())
+            os.write(lock, str(child).encode())
             os._exit(0)
         processes.adopt_orphans()
 

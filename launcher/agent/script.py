@@ -17,9 +17,7 @@ def main(keeper: Keeper, name: str) -> None:
     request = load(state.command(name, "request"))
     os.remove(state.command(name, "request"))
     folder = state.window(request["window"])
-    if not shell.has_state(folder):
-        folder = state.command(name)
-        shell.read_start_up_files(folder, keeper.mark)
+    shell.ensure_state(folder, keeper.mark)
     bash = shell.start(folder, keeper.mark, subprocess.DEVNULL)
     secrets = load(request["secrets"]) if request["secrets"] else {}
     for variable, value in secrets.items():

@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from . import wire
+from .nursery import open_nursery
 from .shell import PROFILE
 from .state import State, load
 
@@ -36,6 +37,7 @@ def serve(root: str, profile: dict[str, Any], compress: bool, heartbeat: float) 
     state.create()
     boot = load(state.boot)
     os.environ[PROFILE] = json.dumps(profile)
+    open_nursery(state)
     sending = threading.Lock()
 
     def send(header: dict[str, Any], data: bytes = b"") -> None:
@@ -66,7 +68,8 @@ def serve(root: str, profile: dict[str, Any], compress: bool, heartbeat: float) 
             answering[-1].start()
     for thread in answering:
         thread.join(_LAST_REQUESTS_SECONDS)
-    import_module(".folders", __package__).drop_partial()
+    if folders := sys.modules.get(f"{__package__}.folders"):
+        folders.drop_partial()
 
 
 def _perform(state: State, request: dict[str, Any], data: bytes) -> tuple[dict[str, Any], bytes]:

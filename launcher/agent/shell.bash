@@ -1,29 +1,36 @@
 # Read by every shell that the agent starts. It must work in bash 3.2, which macOS has.
 
-# Writes what a later shell needs to carry on from this one to $1.new, and the directory to $2.new.
+# Writes what a later shell needs to carry on from this one to $1. The directory comes first, ended
+# by a NUL. It starts no process, because it runs after every command.
 __gpulaunch_save() {
-    local __gpulaunch_name __gpulaunch_names=()
-    for __gpulaunch_name in {a..z} {A..Z} _; do
-        builtin eval "__gpulaunch_names+=(\"\${!$__gpulaunch_name@}\")"
-    done
-    builtin printf %s "$PWD" >|"$2.new"
-    {
-        builtin shopt -p
-        builtin shopt -po pipefail
-        builtin umask -p
-        builtin printf 'builtin cd -- %q\n' "$PWD"
-        for __gpulaunch_name in "${__gpulaunch_names[@]}"; do
+    local IFS=$'\n' __gpulaunch_all __gpulaunch_name
+    builtin compgen -v >|"$1.names" || # Some builds lack it, and have only this slower way.
+        for __gpulaunch_name in {a..z} {A..Z} _; do
+            builtin eval "builtin printf '%s\n' \"\${!$__gpulaunch_name@}\""
+        done >|"$1.names"
+    builtin read -rd '' __gpulaunch_all <"$1.names"
+    if [[ $__gpulaunch_all != "${__gpulaunch_seen-}" ]]; then
+        __gpulaunch_seen=$__gpulaunch_all __gpulaunch_kept=PATH
+        for __gpulaunch_name in $__gpulaunch_all; do
             case $__gpulaunch_name in
                 __gpulaunch_* | GPULAUNCH_KEEPER | BASH | BASH_* | BASHOPTS | BASHPID | DIRSTACK) ;;
                 EPOCHREALTIME | EPOCHSECONDS | EUID | FUNCNAME | GROUPS | HISTCMD | LINENO | _) ;;
                 PIPESTATUS | PPID | PWD | RANDOM | SECONDS | SHELLOPTS | SHLVL | SRANDOM | UID) ;;
-                *) builtin declare -p "$__gpulaunch_name" ;;
+                IFS | PATH) ;;
+                *) __gpulaunch_kept+=$IFS$__gpulaunch_name ;;
             esac
         done
+    fi
+    {
+        builtin printf '%s\0builtin cd -- %q\n' "$PWD" "$PWD"
+        builtin shopt -p
+        builtin shopt -po pipefail
+        builtin umask -p
+        builtin declare -p $__gpulaunch_kept
         builtin declare -f
         builtin alias -p
         builtin echo '# whole'
-    } >|"$1.new"
+    } >|"$1"
 }
 
 # Tidies an interactive shell that has just read its start-up files. $1 is the agent's code, and the

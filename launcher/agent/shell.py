@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from shlex import quote
 from typing import IO, Any
 
 from .processes import MARK
+from .state import locked, store
 
 # How the launcher wants this machine's shells: JSON with "login" and "env".
 PROFILE = "GPULAUNCH_PROFILE"
@@ -63,37 +63,40 @@ def syntax_error(text: str) -> bytes:
 
 
 def save_command(folder: str) -> str:
-    return f"__gpulaunch_save {quote(_state(folder))} {quote(_directory(folder))} 2>/dev/null || :"
+    return f"__gpulaunch_save {quote(_state(folder) + '.new')} 2>/dev/null || :"
 
 
 def commit(folder: str) -> bool:
     """Make what `save_command` wrote the saved state, if it was written to its end."""
-    try:
-        with open(_state(folder) + ".new", "rb") as file:
-            if not file.read().endswith(b"# whole\n"):
-                return False
-        os.replace(_directory(folder) + ".new", _directory(folder))
-        os.replace(_state(folder) + ".new", _state(folder))
-    except FileNotFoundError:
+    new = _read(_state(folder) + ".new")
+    # Removed, and replaced only when changed: ext4 writes out at once a file that replaces another.
+    for leftover in (".new", ".new.names"):
+        with suppress(FileNotFoundError):
+            os.remove(_state(folder) + leftover)
+    if not new.endswith(b"# whole\n"):
         return False
+    for path, content in zip((_directory(folder), _state(folder)), new.split(b"\0", 1)):
+        if content != _read(path):
+            store(path, content)
     return True
 
 
-def has_state(folder: str) -> bool:
-    return os.path.exists(_state(folder))
+def ensure_state(folder: str, mark: str) -> None:
+    """Give a window that is new the state of a shell that has just started."""
+    os.makedirs(folder, exist_ok=True)
+    with locked(_state(folder) + ".lock"):
+        if not os.path.exists(_state(folder)):
+            _read_start_up_files(folder, mark)
 
 
 def saved_directory(folder: str) -> str:
-    with suppress(FileNotFoundError), open(_directory(folder), "rb") as file:
-        directory = os.fsdecode(file.read())
-        if os.path.isdir(directory):
-            return directory
-    return os.path.expanduser("~")
+    directory = os.fsdecode(_read(_directory(folder)))
+    return directory if os.path.isdir(directory) else os.path.expanduser("~")
 
 
 def login_text(folder: str) -> str:
     """Start-up text that gives an interactive shell the state saved in `folder`."""
-    restore = f"source {quote(_state(folder))}" if has_state(folder) else _settle()
+    restore = f"source {quote(_state(folder))}" if os.path.exists(_state(folder)) else _settle()
     return f"""\
 [ ! -f ~/.bashrc ] || source ~/.bashrc
 __gpulaunch_own=$(declare -p {_TERMINAL_VARIABLES} PS1 HISTFILE 2>/dev/null; alias -p; shopt -p)
@@ -103,7 +106,7 @@ eval "$__gpulaunch_own"
 """
 
 
-def read_start_up_files(folder: str, mark: str) -> None:
+def _read_start_up_files(folder: str, mark: str) -> None:
     """Save the state of a new interactive shell.
 
     That shell is thrown away, so a start-up file that prints, prompts, hangs or becomes another
@@ -143,7 +146,8 @@ def _profile() -> Any:
 
 
 def _bash() -> str:
-    return shutil.which("bash") or "/bin/bash"
+    candidates = (os.path.join(folder, "bash") for folder in os.get_exec_path())
+    return next((path for path in candidates if os.access(path, os.X_OK)), "/bin/bash")
 
 
 def _state(folder: str) -> str:
@@ -152,3 +156,9 @@ def _state(folder: str) -> str:
 
 def _directory(folder: str) -> str:
     return os.path.join(folder, "directory")
+
+
+def _read(path: str) -> bytes:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return file.read()
+    return b""

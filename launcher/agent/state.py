@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import json
 import os
 import time
+import zlib
 from contextlib import contextmanager
 from typing import Any, Iterator
 
@@ -19,6 +19,7 @@ class State:
         self.windows = os.path.join(root, "windows")
         self.manifests = os.path.join(root, "manifests")
         self.boot = os.path.join(root, "boot")  # A random word, new each time the machine starts.
+        self.log = os.path.join(root, "keepers.log")
         self.latest = os.path.join(root, "latest")
 
     def create(self) -> None:
@@ -37,7 +38,7 @@ class State:
         return os.path.join(self.commands, name, part)
 
     def window(self, number: int, part: str = "") -> str:
-        """A window's folder, or its lock, keeper, queue, last, state or directory file."""
+        """A window's folder, or its lock, keeper, queue, state or directory file."""
         return os.path.join(self.windows, str(number), part)
 
     def manifest(self, folder: str) -> str:
@@ -50,10 +51,14 @@ class State:
 
 
 def save(path: str, value: Any) -> None:
-    """Write JSON that only this user can read, whole or not at all."""
+    store(path, json.dumps(value).encode())
+
+
+def store(path: str, data: bytes) -> None:
+    """Write a file that only this user can read, whole or not at all."""
     partial = f"{path}.{os.urandom(4).hex()}.part"
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        file.write(json.dumps(value))
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(data)
     os.replace(partial, path)
 
 
@@ -98,4 +103,6 @@ def polls(seconds: float, longest: float = 0.05, pause: float = 0.0005) -> Itera
 
 
 def _digest(path: str) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    # hashlib would add a tenth to every keeper's start, and nobody picks these paths to collide.
+    data = os.fsencode(path)
+    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"

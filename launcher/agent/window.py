@@ -22,16 +22,15 @@ _TIME_OUT_GRACE_SECONDS = 2
 
 
 def main(keeper: Keeper, argument: str) -> None:
-    number, queue = map(int, argument.split(","))
-    _Window(keeper, number, queue).serve()
+    _Window(keeper, int(argument)).serve()
 
 
 class _Window:
-    def __init__(self, keeper: Keeper, number: int, queue: int) -> None:
+    def __init__(self, keeper: Keeper, number: int) -> None:
         self.keeper = keeper
         self.state = keeper.state
         self.folder = keeper.state.window(number)
-        self.queue = queue
+        self.queue = keeper.queue
         self.unread = b""
         self.waiting: list[dict[str, Any]] = []
         self.running: dict[str, Any] | None = None
@@ -40,8 +39,7 @@ class _Window:
         self.replies, self.reply_end = os.pipe()
 
     def serve(self) -> None:
-        if not shell.has_state(self.folder):
-            shell.read_start_up_files(self.folder, self.keeper.mark)
+        shell.ensure_state(self.folder, self.keeper.mark)
         while not self.keeper.asked_to_stop:
             ready = self.keeper.wait([self.queue, self.replies], self._seconds_to_deadline())
             if self.queue in ready:

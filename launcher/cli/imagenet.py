@@ -1,5 +1,6 @@
 """gpulaunch imagenet"""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -48,7 +49,8 @@ def imagenet(
         synthetic_data=synthetic_data,
         extra=tail,
     )
-    if help_text := _ask_the_trainer(recipe(workers=1)):
+    has_own_input = tail or arch or schedule or "data" in chosen
+    if has_own_input and (help_text := _ask_the_trainer(recipe(workers=1))):
         print(help_text, end="")
         return
     wanted = Request(chosen.get("machines"), hosts=chosen.get("hosts", ()))
@@ -62,8 +64,12 @@ def _ask_the_trainer(spec: RunSpec) -> str:
     # Data that only the machines have cannot be looked at from here.
     data = "--synthetic-data" if (spec.data or "").startswith(REMOTE) else spec.data or ""
     arguments = [data if word == "{data_dir}" else word for word in spec.command.arguments]
+    package = planning.training_package()
+    module = recipes.TRAINER.replace("gpulaunch_training", package.name)
+    # Without site-packages Python starts in a third of the time, which a dry run notices.
     checked = subprocess.run(
-        [sys.executable, "-P", "-m", recipes.TRAINER, "--check", *arguments],
+        [sys.executable, "-S", "-P", "-m", module, "--check", *arguments],
+        env={**os.environ, "PYTHONPATH": str(package.parent)},
         capture_output=True,
         text=True,
         errors="replace",

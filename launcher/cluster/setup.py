@@ -63,5 +63,6 @@ def install(link: Link, script: str) -> None:
     setup = Setup(link, "install", script, link.facts.home)
     if script.strip() and not setup.is_done():
         ending, output = commands.run_aside(link, setup.stage())
+        link.call("close_windows")  # The task's shells then read what it did to .bashrc.
         ending.check("the install script", output)
         setup.mark_done()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import resources
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def nearest(workers: int) -> Schedule:
 def load(name: str) -> Schedule:
     """A built-in schedule, or a file."""
     if name in (SAMPLE, *_TUNED):
-        return _read(name, Path(str(resources.files("gpulaunch.schedules"))) / f"{name}.yaml")
+        return _read(name, Path(import_module("gpulaunch.schedules").__path__[0], f"{name}.yaml"))
     if not Path(name).expanduser().exists():
         raise UsageError(
             f"--schedule: {name} is neither a file nor a built-in schedule",

@@ -42,6 +42,7 @@ def test_the_shell_starts_at_home_and_keeps_its_state(task):
         ("exec >/dev/null 2>&1 </dev/null", "", 0),
         ("IFS=x; PATH=; set -uC", "", 0),
         ("trap 'echo noise' DEBUG; trap - DEBUG", "noise\n", 0),
+        ("enable -n compgen; exit", "", 0),
         ("kill -9 $$", "", 137),
         ("if then", None, 2),
         ('echo "open', None, 2),
