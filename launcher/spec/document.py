@@ -154,11 +154,13 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageEr
     mark = error.context_mark if began else error.problem_mark
     number = mark.line if mark else 0
     line = [*text.split("\n"), ""][number]
-    hint = (
-        "YAML takes no tabs here: use spaces."
-        if "\t" in line
-        else "Check the indentation of this key, and quote text that has ': ' in it."
-    )
+    hints = {
+        "YAML takes no tabs here: use spaces.": "\t" in line,
+        "Delete the ``` lines.": line.startswith("```"),
+        "The file has no-break spaces, as from a web page: retype them.": "\xa0" in text,
+    }
+    usual = "Check the indentation of this key, and quote text that has ': ' in it."
+    hint = next((hint for hint, applies in hints.items() if applies), usual)
     problem = ", ".join(filter(None, [error.context, error.problem]))
     return UsageError(f"{path}:{number + 1}: {problem}", f"> {line[:200]}", hint)
 
