@@ -94,7 +94,8 @@ def status(state: State, name: str) -> dict[str, Any] | None:
     result: dict[str, Any] | None = load(path)
     if result or keepers.is_alive(state, load(state.command(name, "keeper")) or name):
         return result
-    return load(path) or {"code": None}
+    disk = os.statvfs(state.root)
+    return load(path) or {"code": None, "is_full": disk.f_bavail * disk.f_frsize < 1 << 20}
 
 
 def errors(state: State, name: str) -> tuple[None, bytes]:
@@ -110,13 +111,6 @@ def latest(state: State) -> Any:
 def stop(state: State, name: str) -> None:
     """End a script that `spawn` started, with all of its processes."""
     keepers.stop(state, [name])
-
-
-def stop_like(state: State, suffix: str) -> None:
-    """`stop` every script whose name has this ending."""
-    names = [name for name in os.listdir(state.keepers) if name.endswith(suffix)]
-    if names := [name for name in names if not os.path.exists(state.command(name, "status"))]:
-        keepers.stop(state, names)
 
 
 def is_connected(state: State, name: str) -> bool:

@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
-FILE, FOLDER, LINK = "file", "folder", "link"
+FILE, FOLDER, LINK, UNREADABLE = "file", "folder", "link", "unreadable"
 
 
 class Entry(NamedTuple):
@@ -20,6 +20,11 @@ class Entry(NamedTuple):
     mode: int = 0
     inode: int = 0
     target: str = ""
+
+    @property
+    def version(self) -> list[Any]:
+        """What two copies have in common while neither has changed."""
+        return [self.kind, self.size, self.mtime, self.mode, self.target]
 
 
 def describe(root: str, path: str = "", follow: bool = False) -> Entry | None:
@@ -34,13 +39,25 @@ def describe(root: str, path: str = "", follow: bool = False) -> Entry | None:
 
 
 def scan(
-    root: str, follow: bool = False, skip: Callable[[str], bool] = lambda path: False
+    root: str,
+    follow: bool = False,
+    skip: Callable[[str], bool] = lambda path: False,
+    tolerant: bool = False,
 ) -> Iterator[Entry]:
-    """`root` and all below it, parents first. A root that is a link is always followed."""
+    """`root` and all below it, parents first. A root that is a link is always followed.
+
+    With `tolerant`, a folder that may not be read is listed as UNREADABLE, and is no error.
+    """
     top = describe(root, follow=True)
     todo: list[tuple[Entry, tuple[str, ...]]] = [(top, (os.path.realpath(root),))] if top else []
     while todo:
         entry, above = todo.pop()
+        if (
+            tolerant
+            and entry.kind == FOLDER
+            and not os.access(join(root, entry.path), os.R_OK | os.X_OK)
+        ):
+            entry = entry._replace(kind=UNREADABLE)
         yield entry
         if entry.kind != FOLDER:
             continue

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import glob
-import json
 import os
 import shutil
 import time
-import zlib
 from contextlib import suppress
-from typing import Any, Sequence
+from typing import Any
 
 from . import files
 from .files import FILE, FOLDER, Entry
-from .state import State, load, save
+from .state import State
 
 _partials: dict[str, str] = {}
 
@@ -53,10 +51,12 @@ def read_pieces(state: State, root: str, pieces: list[Any]) -> tuple[None, bytes
     return None, files.read_pieces(root, pieces)
 
 
-def write_pieces(state: State, root: str, pieces: list[Any], token: str, data: bytes = b"") -> None:
+def write_pieces(
+    state: State, root: str, pieces: list[Any], token: str, data: bytes = b"", confine: bool = False
+) -> None:
     # Only a batch's last file can be unfinished.
     _partials[token] = files.partial_name(files.join(root, pieces[-1][0][0]), token)
-    files.write_pieces(root, pieces, token, data)
+    files.write_pieces(root, pieces, token, data, confine)
     if not os.path.lexists(_partials[token]):
         del _partials[token]
 
@@ -122,77 +122,3 @@ def remove_tree(root: str) -> None:
             if entry.kind == FOLDER:
                 os.chmod(files.join(root, entry.path), 0o700)
         shutil.rmtree(root)
-
-
-def compare(state: State, root: str, version: str | None, data: bytes = b"") -> list[int] | None:
-    """The positions of the entries in `data` that `root` lacks, or holds in another form.
-
-    A list with a `version` is remembered. Files of the list before it that it lacks are deleted,
-    unless they were changed on the machine. Given only a version, the answer is for the list that
-    was remembered, or None if that is another.
-    """
-    last = (version and load(state.manifest(root))) or {"version": None, "entries": []}
-    if not data and last["version"] != version:
-        return None
-    entries = json.loads(zlib.decompress(data)) if data else last["entries"]
-    wanted = list(map(Entry._make, entries))
-    if version:
-        os.makedirs(root, exist_ok=True)
-    if version and data:
-        listed = {entry.path for entry in wanted}
-        for old in map(Entry._make, last["entries"]):
-            if old.path not in listed and old.kind != FOLDER and _holds(root, old):
-                _delete(root, old.path)
-        save(state.manifest(root), {"version": version, "entries": entries})
-    missing = [number for number, entry in enumerate(wanted) if not _holds(root, entry)]
-    # An agent that was killed could not remove its half file. It lies beside one that is missing.
-    for folder in {os.path.dirname(wanted[number].path) for number in missing if version}:
-        pattern = files.partial_name(glob.escape(os.path.join(root, folder, "")), "*")
-        remove(state, glob.glob(pattern))
-    return missing
-
-
-def remember(state: State, root: str, record: str) -> None:
-    """Note what a folder holds, for `changes`."""
-    save(record, {entry.path: _version(entry) for entry in _working_files(root)})
-
-
-def changes(state: State, root: str, record: str) -> list[Entry]:
-    """The files and links that are new or different since `remember`."""
-    before = load(record)
-    if before is None or not os.path.isdir(root):
-        return []
-    return [entry for entry in _working_files(root) if before.get(entry.path) != _version(entry)]
-
-
-def _working_files(root: str) -> list[Entry]:
-    # In the home folder, hidden names are caches and settings, the agent's own among them.
-    is_home = os.path.realpath(root) == os.path.realpath(os.path.expanduser("~"))
-
-    def skip(path: str) -> bool:
-        name = os.path.basename(path)
-        is_ours = name == "__pycache__" or name.startswith(".gpulaunch-")
-        return is_ours or (is_home and path.startswith("."))
-
-    return [entry for entry in files.scan(root, skip=skip) if entry.kind != FOLDER]
-
-
-def _version(entry: Entry) -> Sequence[Any]:
-    return [entry.kind, entry.size, entry.mtime, entry.mode, entry.target]
-
-
-def _holds(root: str, entry: Entry) -> bool:
-    try:
-        found = files.describe(root, entry.path, follow=entry.kind == FOLDER)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return found is not None and _version(found) == _version(entry)
-
-
-def _delete(root: str, path: str) -> None:
-    os.remove(os.path.join(root, path))
-    with suppress(OSError):  # Folders go while they are empty.
-        while os.path.dirname(path):
-            path = os.path.dirname(path)
-            shutil.rmtree(os.path.join(root, path, "__pycache__"), ignore_errors=True)
-            os.rmdir(os.path.join(root, path))

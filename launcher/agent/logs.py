@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from contextlib import suppress
@@ -13,6 +14,7 @@ from .state import State, load, polls
 # Masking a shorter value would blot out ordinary words and numbers, and so give it away.
 SHORTEST_SECRET = 4
 
+_SHORTEST_LINE = 8
 _CHUNK = 1 << 20
 
 
@@ -30,7 +32,8 @@ def follow(
 
     With `final`, the writers are known to have gone, and nothing is held back.
     """
-    values = [os.fsencode(value) for value in ((secrets and load(secrets)) or {}).values()]
+    known = ((secrets and load(secrets)) or {}).values()
+    values = list({os.fsencode(form) for value in known for form in _forms(value)})
     for _ in polls(patience, longest=0.1, pause=0.02):
         # The order matters: all that was written before the end or an exit is then read.
         status = commands.status(state, command) if command else None
@@ -69,6 +72,12 @@ def mask(data: bytes, secrets: list[bytes]) -> bytes:
     return bytes(masked)
 
 
+def _forms(secret: str) -> list[str]:
+    """A value as it is, as Python, JSON and `set -x` quote it, and each of its longer lines."""
+    quoted = [repr(secret)[1:-1], json.dumps(secret)[1:-1], secret.replace("'", "'\\''")]
+    return [secret, *quoted, *(line for line in secret.splitlines() if len(line) >= _SHORTEST_LINE)]
+
+
 def _read(path: str, offset: int, secrets: list[bytes], final: bool) -> bytes:
     # A margin on both sides shows a secret that straddles the edge of this chunk.
     margin = max(map(len, secrets), default=0)
@@ -82,7 +91,13 @@ def _read(path: str, offset: int, secrets: list[bytes], final: bool) -> bytes:
 
 def _unfinished(data: bytes, secrets: list[bytes]) -> int:
     """How many of the last bytes may be the start of a secret that is still being written."""
-    sizes = (n for secret in secrets for n in range(len(secret)) if data.endswith(secret[:n]))
+    last = data[-1] if data else None
+    sizes = (
+        size
+        for secret in secrets
+        for size, byte in enumerate(secret[:-1], 1)
+        if byte == last and data.endswith(secret[:size])
+    )
     return max(sizes, default=0)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import time
 from contextlib import suppress
 
 from . import folders, keepers, keys
-from .state import State
+from .state import State, load
 
 # Below the range from which the kernel picks ports for outgoing connections.
 _PORTS = range(20000, 30000)
@@ -34,12 +35,33 @@ def is_listening(state: State, port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def clear_runs(state: State, suffix: str) -> None:
+    """Finish the runs that were given up while this machine was out of reach.
+
+    Their scripts have names that end in `suffix`. Their results stay.
+    """
+    names = [name for name in os.listdir(state.keepers) if name.endswith(suffix)]
+    if names := [name for name in names if not os.path.exists(state.command(name, "status"))]:
+        keepers.stop(state, names)
+    drop_secrets(state)
+
+
+def drop_secrets(state: State) -> None:
+    """Remove the runs' keys and secrets, and the logs in which secrets may stand unmasked."""
+    keys.revoke(state)
+    runs = glob.escape(state.runs)
+    for path in glob.glob(f"{runs}/*/secrets"):
+        logs = [os.path.join(os.path.dirname(path), "logs")] if load(path) else []
+        folders.remove(state, [*logs, path])
+    folders.remove(state, glob.glob(f"{runs}/*/mpi-*"))
+
+
 def halt(state: State) -> None:
     """End all that gpulaunch started here, and nothing else."""
     with suppress(FileNotFoundError):
         os.remove(state.boot)
     keepers.stop_all(state)
-    keys.revoke(state)
+    drop_secrets(state)
 
 
 def wipe(state: State) -> None:

@@ -7,6 +7,7 @@ other part of the agent.
 from __future__ import annotations
 
 import fcntl
+import glob
 import os
 import pwd
 import shutil
@@ -21,6 +22,7 @@ NVIDIA_SMI_SECONDS = 20
 
 _SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8913, 0x8915, 0x891B
 _IFF_UP = 1
+_RDMA_DRIVERS = "/sys/class/infiniband/*/device/driver"
 
 
 def host(nvidia_smi_seconds: float) -> dict[str, Any]:
@@ -33,6 +35,7 @@ def host(nvidia_smi_seconds: float) -> dict[str, Any]:
         "has_bash": bool(shutil.which("bash")),
         "gpus": gpu_count(nvidia_smi_seconds),
         "cpus": cpus(),
+        "efa": any(os.path.realpath(path).endswith("/efa") for path in glob.glob(_RDMA_DRIVERS)),
         "interfaces": _interfaces(),
         "ssh_address": reached_at[0],
         "ssh_port": int(reached_at[1] if reached_at[0] else 22),

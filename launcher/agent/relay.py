@@ -26,9 +26,17 @@ _CONNECT_SECONDS = 3
 _relays: dict[str, _Relay] = {}
 
 
-def relay_open(state: State, name: str, root: str, pem: str, address: str, silence: float) -> int:
+def relay_open(
+    state: State,
+    name: str,
+    root: str,
+    pem: str,
+    address: str,
+    silence: float,
+    confine: bool = False,
+) -> int:
     """Get ready to store a stream in `root`. Returns the port for a parent."""
-    relay = _relays[name] = _Relay(state, name, root, pem, silence)
+    relay = _relays[name] = _Relay(state, name, root, pem, silence, confine)
     return relay.listen(address)
 
 
@@ -49,9 +57,12 @@ def relay_close(state: State, name: str) -> bool:
 
 
 class _Relay:
-    def __init__(self, state: State, name: str, root: str, pem: str, silence: float) -> None:
+    def __init__(
+        self, state: State, name: str, root: str, pem: str, silence: float, confine: bool
+    ) -> None:
         self.batches: queue.Queue[tuple[list[Any] | None, bytes]] = queue.Queue(4)
         self._silence = silence
+        self._confine = confine
         self._children: list[ssl.SSLSocket] = []
         self._moved = time.monotonic()
         self._is_broken = False
@@ -131,7 +142,7 @@ class _Relay:
                 break
             if self._can_store:
                 try:
-                    folders.write_pieces(state, root, pieces, token, data)
+                    folders.write_pieces(state, root, pieces, token, data, self._confine)
                 except OSError:
                     self._can_store = False  # The launcher will send directly, and hear why.
         for child in self._children:

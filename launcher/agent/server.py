@@ -20,12 +20,14 @@ from .state import State, load
 # returns a JSON value, or a tuple of one and bytes. Its module is imported when it is first needed.
 _MODULES = {
     "commands": "close_windows directory enter errors is_connected latest login_file run spawn "
-    "status stop stop_like submit wait",
-    "folders": "abandon changes claim_folder compare digests kinds make_folders make_pipe "
-    "make_room matches read read_pieces remember remove scan write write_pieces",
-    "keys": "authorize host_keys make_key revoke",
+    "status stop submit wait",
+    "folders": "abandon claim_folder digests kinds make_folders make_pipe make_room matches read "
+    "read_pieces remove scan write write_pieces",
+    "mirror": "differences disturbed mirror",
+    "results": "changes remember results",
+    "keys": "authorize host_keys make_key",
     "logs": "follow",
-    "machine": "clock free_port halt is_listening wipe",
+    "machine": "clear_runs clock drop_secrets free_port halt is_listening wipe",
     "relay": "relay_close relay_connect relay_feed relay_open",
 }
 _OPERATIONS = {name: module for module, names in _MODULES.items() for name in names.split()}

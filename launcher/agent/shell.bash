@@ -54,11 +54,11 @@ __gpulaunch_settle() {
 
 # The ERR trap of the set-up script $1: shows the line that failed.
 __gpulaunch_stopped() {
-    local status=$? frame line=
+    local frame line=
     [[ $- == *e* && $BASH_SUBSHELL == 0 ]] || return 0
     for ((frame = 1; frame < ${#BASH_SOURCE[@]}; frame++)); do
         [[ -z $line && ${BASH_SOURCE[frame]} == "$1" ]] && line=${BASH_LINENO[frame - 1]}
     done
     [[ -z $line ]] || echo "set-up stopped at line $line: $(sed -n "${line}p" "$1")" >&2
-    exit "$status"
+    exit "$__gpulaunch_status"
 }

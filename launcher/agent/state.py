@@ -19,6 +19,8 @@ class State:
         self.windows = os.path.join(root, "windows")
         self.manifests = os.path.join(root, "manifests")
         self.boot = os.path.join(root, "boot")  # A random word, new each time the machine starts.
+        self.runs = os.path.join(root, "runs")
+        self.data = os.path.join(root, "data")
         self.log = os.path.join(root, "keepers.log")
         self.latest = os.path.join(root, "latest")
 

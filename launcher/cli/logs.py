@@ -66,7 +66,9 @@ def logs(
 @options.as_json
 def attach(name: str, as_json: bool) -> None:
     """Follow a run to its end, and exit as `run` would. Ctrl-C cancels the run."""
-    launching.attach(Run(_record(name)), as_json)
+    record = _record(name)
+    runs.reopen(record)
+    launching.attach(Run(record), as_json)
 
 
 @click.command()

@@ -79,7 +79,11 @@ def down(name: str, as_json: bool, yes: bool, forget: bool) -> None:
         if left := runs.left_behind(name, links[0].machine.job_id):
             problem = f"the machines of {name} hold results that no run collected:"
             console.confirm(problem, console.some(left), "Delete them?", yes)
-        machines.release(links, forget)
+        for link in machines.release(links, forget):
+            console.warn(
+                f"{link.machine.label} was not cleaned. It may keep the job's processes, "
+                f"its files and secrets in {link.facts.folder}, and a key in authorized_keys."
+            )
     _report(name, "has been released", as_json)
 
 

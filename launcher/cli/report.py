@@ -73,7 +73,9 @@ def ending(record: Record, as_json: bool) -> None:
         advice = [
             "Fetch them with `gpulaunch cp`, then release the machines with "
             f"`gpulaunch down {record.name}`.",
-            "Next time, name them with --collect, or raise --collect-limit.",
+            "`down` tries the fetch again first."
+            if record.may_fetch_more
+            else "Next time, name them with --collect, or raise --collect-limit.",
         ]
         problem = "the machines are kept, because they hold results that were not collected:"
         console.warn("\n  ".join([problem, *console.some(record.left_behind), *advice]))

@@ -19,7 +19,7 @@ from typing import Any
 
 from .. import store
 from ..agent import probe
-from ..errors import MachineError, UsageError
+from ..errors import MachineError, Unreachable, UsageError
 from ..parallel import on_all
 from ..plan.facts import Facts
 from ..plan.shell import Placeholder, variable
@@ -34,6 +34,15 @@ from .records import Records
 
 _JOBS_FOLDER = ".gpulaunch-jobs"
 _REPORT = b"gpulaunch report "
+_REMOVE_IF_UNUSED = """\
+import contextlib, glob, os, shutil
+def remove():
+    if not glob.glob(glob.escape({state!r}) + "/keepers/*"):
+        shutil.rmtree({folder!r}, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname({folder!r}))
+    return not os.path.exists({folder!r})
+"""
 # sshd starts to drop connections when ten are logging in, which a jump host would soon see.
 _LOGINS = {True: threading.Semaphore(8), False: threading.Semaphore(32)}
 
@@ -112,8 +121,12 @@ class HostsCloud:
 
     def release(self, machine: Machine) -> None:
         if self._records.state(machine):
-            with closing(self._connect(machine)) as channel:
-                channel.call("wipe")
+            try:
+                with closing(self._connect(machine)) as channel:
+                    channel.call("wipe")
+            except MachineError as error:
+                if isinstance(error, Unreachable) or not self._remove_if_unused(machine):
+                    raise
             self.forget(machine)
 
     def forget(self, machine: Machine) -> None:
@@ -124,6 +137,11 @@ class HostsCloud:
         homes = {other.facts.home for other in self.machines(machine.job)}
         # The path has to be the same on every host.
         return f"{homes.pop()}/gpulaunch-logs" if len(homes) == 1 else f"/var/tmp/{machine.job_id}"
+
+    def _remove_if_unused(self, machine: Machine) -> bool:
+        """For a host on which the agent cannot be stored, and so never started anything."""
+        program = _REMOVE_IF_UNUSED.format(folder=machine.facts.folder, state=machine.facts.state)
+        return bool(_evaluate(self.ssh(machine), machine.label, program, "remove()"))
 
     def _connect(self, machine: Machine) -> Channel:
         ssh = self.ssh(machine)
@@ -167,6 +185,7 @@ def _survey(job: str, job_id: str, request: Request) -> list[Machine]:
             gpus=len(host.gpus) if host.gpus else report["gpus"],
             cpus=report["cpus"],
             slots=host.slots,
+            efa=report["efa"],
             identity=_identity(host),
         )
         machine = Machine(
@@ -194,11 +213,8 @@ _FRESH_SECONDS = 5  # One command may plan twice and then create; it need ask on
 def _ask(host: Host, home: Path) -> tuple[OpenSsh, dict[str, Any]]:
     if (known := _answers.get((host, home))) and time.monotonic() < known[0]:
         return known[1:]
-    ssh, seconds = OpenSsh(host.host, host.user, host.port).configured(), silence_seconds()
-    call = f"import json; print('\\n{_REPORT.decode()}' + json.dumps(host({seconds * 0.75})))"
-    with _LOGINS[ssh.is_proxied], closing(Line(ssh.open(str(host)), str(host), seconds)) as line:
-        line.start(f"{_probe_source()}\n{call}")
-        report = json.loads(line.read_until(_REPORT).removeprefix(_REPORT))
+    ssh = OpenSsh(host.host, host.user, host.port).configured()
+    report = _evaluate(ssh, str(host), _probe_source(), f"host({silence_seconds() * 0.75})")
     if not report["has_bash"]:
         raise MachineError(f"{host} has no bash", "Install it there.")
     if report["gpus"] is None:
@@ -211,6 +227,14 @@ def _ask(host: Host, home: Path) -> tuple[OpenSsh, dict[str, Any]]:
     ssh = replace(ssh, python=report["python"])
     _answers[host, home] = (time.monotonic() + _FRESH_SECONDS, ssh, report)
     return ssh, report
+
+
+def _evaluate(ssh: OpenSsh, label: str, program: str, expression: str) -> Any:
+    """Run Python text on a host, with no agent, and return the value of an expression."""
+    report = f"import json; print('\\n{_REPORT.decode()}' + json.dumps({expression}))"
+    with _LOGINS[ssh.is_proxied], closing(Line(ssh.open(label), label, silence_seconds())) as line:
+        line.start(f"{program}\n{report}")
+        return json.loads(line.read_until(_REPORT).removeprefix(_REPORT))
 
 
 @cache

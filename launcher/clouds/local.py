@@ -14,8 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .. import store
-from ..agent import keepers, probe, processes
+from ..agent import probe, processes
 from ..agent.folders import remove_tree
+from ..agent.machine import halt
 from ..agent.state import State
 from ..errors import UsageError
 from ..plan.facts import Facts
@@ -116,7 +117,7 @@ class LocalCloud:
     def stop(self, machine: Machine) -> None:
         if self._records.state(machine):
             self._records.set_state(machine, STOPPED)
-            keepers.stop_all(State(machine.facts.state))
+            halt(State(machine.facts.state))
 
     def release(self, machine: Machine) -> None:
         if self._records.state(machine):

@@ -15,13 +15,18 @@ Sink = Callable[[bytes], None]
 class Ending:
     code: int | None  # None if the machine's shell was ended under the command.
     timed_out: bool = False
+    is_full: bool = False  # There is no code because the disk had no room for it.
 
     def check(self, label: str, output: bytes) -> None:
         """Raise unless the command succeeded."""
         text = output.decode(errors="replace")
+        if self.is_full:
+            raise MachineError(
+                f"{label} filled the machine's disk", last_lines(output), "Free some space there."
+            )
         if self.code is None:
             raise MachineError(
-                f"{label} was cut off: its shell was closed or its machine stopped",
+                f"{label} was cut off: its shell was closed, or its machine stopped or restarted",
                 last_lines(output),
             )
         if self.timed_out:

@@ -100,8 +100,12 @@ def stop(links: Sequence[Link]) -> None:
         link.close()
 
 
-def release(links: Sequence[Link], forget: bool = False) -> None:
-    """With `forget`, a machine that cannot be reached is dropped from the job all the same."""
+def release(links: Sequence[Link], forget: bool = False) -> list[Link]:
+    """With `forget`, a machine that cannot be reached is dropped from the job all the same.
+
+    Returns those.
+    """
+    forgotten = []
 
     def release_one(link: Link) -> None:
         try:
@@ -111,8 +115,10 @@ def release(links: Sequence[Link], forget: bool = False) -> None:
                 advice = f"To give up on it: gpulaunch down {link.machine.job} --forget"
                 raise MachineError(str(error), advice) from None
             link.cloud.forget(link.machine)
+            forgotten.append(link)
 
     with store.lock(f"job-{links[0].machine.job}"):
         on_all(links, release_one)
     for link in links:
         link.close()
+    return forgotten

@@ -41,11 +41,12 @@ class Setup:
         self.forget()
         self._link.write(self._file, self._script.encode(errors="surrogateescape"), mode=0o600)
         file = shell.quote(self._file)
+        on_error = f"{{ __gpulaunch_status=$?; set +x; }} 2>/dev/null; __gpulaunch_stopped {file}"
         return "\n".join(
             [
                 f"cd {shell.quote(self._directory)} || exit",
                 *self._preamble,
-                f"trap {shell.quote(f'__gpulaunch_stopped {file}')} ERR",
+                f"trap {shell.quote(on_error)} ERR",
                 "set -eE -o pipefail",
                 f"source {file}",
             ]

@@ -49,7 +49,9 @@ def spread(
         if is_worth and not links[0].facts.is_local:
             meter.total = size(union)
             targets = {link.index: target(link) for link in needy}
-            whole = _Relay(needy, targets).send(source, [entries[at] for at in union], meter)
+            whole = _Relay(needy, targets, confine=mode == "mirror").send(
+                source, [entries[at] for at in union], meter
+            )
             needy = [link for link in needy if link.index not in whole]
             needs.clear()  # Whoever is left has some of it by now.
 
@@ -65,9 +67,10 @@ def spread(
 class _Relay:
     """One stream through a tree of machines. A machine on which it fails is left out."""
 
-    def __init__(self, links: Sequence[Link], targets: Mapping[int, str]) -> None:
+    def __init__(self, links: Sequence[Link], targets: Mapping[int, str], confine: bool) -> None:
         self._links = list(links)
         self._targets = targets
+        self._confine = confine  # All get the same files, also one that has a link in their way.
         self._name = new_name()
 
     def send(self, source: Path, entries: Sequence[Entry], meter: Meter) -> set[int]:
@@ -91,7 +94,7 @@ class _Relay:
         """Returns those that no other machine could reach, which we feed ourselves."""
         from ..remote.certificate import new_pem
 
-        shared = {"pem": new_pem(), "silence": silence_seconds()}
+        shared = {"pem": new_pem(), "silence": silence_seconds(), "confine": self._confine}
         ports = self._each(
             self._links,
             "relay_open",

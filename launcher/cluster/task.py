@@ -67,7 +67,7 @@ class Task:
         command that has not ended `max_wait_sec` after it was sent is stopped. `sanitized` keeps
         the text out of messages. `check_interval` and `return_output` have no effect.
         """
-        items = [cmd] if isinstance(cmd, str) else list(cmd)
+        items = _items(cmd)
         label = "a hidden command" if sanitized else commands.label(" && ".join(items))
         request = self._request(_shell_text(items, sudo), label, max_wait_sec)
         name, output = new_name(), bytearray()
@@ -87,7 +87,7 @@ class Task:
         self, cmd: str | Sequence[str], *, ignore_errors: bool = False
     ) -> tuple[str, str]:
         """Like `run`, but returns stdout and stderr apart."""
-        items = [cmd] if isinstance(cmd, str) else list(cmd)
+        items = _items(cmd)
         label, name, output = commands.label(" && ".join(items)), new_name(), bytearray()
         request = self._request(_shell_text(items), label) | {"split": True}
         ending = commands.follow(self._link, name, output.extend, request)
@@ -242,9 +242,14 @@ def echo(source: str, lines: Sequence[str]) -> None:
         sys.stdout.flush()
 
 
+def _items(cmd: str | Sequence[str]) -> list[str]:
+    items = list(cmd) if isinstance(cmd, Sequence) and not isinstance(cmd, str) else [cmd]
+    if not all(isinstance(item, str) and "\0" not in item for item in items):
+        raise UsageError("a command is text with no NUL character, or a list of such texts")
+    return items
+
+
 def _shell_text(items: Sequence[str], sudo: bool = False) -> str:
-    if any("\0" in item for item in items):
-        raise UsageError("a command cannot hold a NUL character")
     text = items[0] if len(items) == 1 else " && ".join(f"eval {shell.quote(i)}" for i in items)
     if not sudo:
         return text

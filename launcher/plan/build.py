@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..errors import UsageError
+from ..errors import UsageError, machines_text
 from ..spec.run import REMOTE, RunSpec
 from . import launchers, mpi, nccl, shell
 from .facts import Facts, RunPaths
@@ -80,6 +80,13 @@ def notes(spec: RunSpec, machines: Sequence[Facts]) -> Iterator[str]:
     if spec.nccl_preset in nccl.PRESET_NOTES:
         yield f"--nccl-preset {spec.nccl_preset}: {nccl.PRESET_NOTES[spec.nccl_preset]}"
     workers = worker_counts(spec.launcher, spec.nproc_per_node, machines)
+    counted = [machine for machine in machines if "CUDA_VISIBLE_DEVICES" not in machine.identity]
+    most = max((machine.gpus for machine in counted), default=0)
+    if fewer := [machine.index for machine in counted if machine.gpus < most]:
+        yield (
+            f"warning: nvidia-smi shows fewer GPUs on {machines_text(fewer)} than the {most} of "
+            "another. If one has dropped out, reboot that machine; if not, list them as gpus=."
+        )
     if any(0 < machine.gpus < workers[machine.index] for machine in machines):
         yield "There are more workers than GPUs; NCCL refuses two workers on one GPU."
 

@@ -10,6 +10,7 @@ from .facts import Facts
 
 # What a process holds once it has imported torch; a worker needs more.
 _TORCH_PROCESS_BYTES = 180 * 10**6
+_ENOUGH_LOCKED_KB = 1 << 20
 _PACKAGES = {"PIL": "pillow"}
 _FIND_MODULES = """\
 import importlib.util, sys
@@ -52,12 +53,14 @@ def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
     if spec.command.script and spec.command.script not in programs(spec):
         script = shell.quote(spec.command.script)
         lines.append(f"test -e {script} || echo file {script}")
+    lines.append('[ -z "$(ls /sys/class/infiniband 2>/dev/null)" ] || echo locked "$(ulimit -l)"')
     if modules(spec):
         lines.append(shell.join(["python", "-c", _FIND_MODULES, *modules(spec)]))
     return "\n".join(lines)
 
 
-def check_report(report: str) -> None:
+def check_report(report: str) -> str | None:
+    """Raise for what is missing. Returns a warning, if one is due."""
     found: dict[str, list[str]] = {}
     for line in report.splitlines():
         kind, _, name = line.partition(" ")
@@ -72,6 +75,13 @@ def check_report(report: str) -> None:
         )
     if "module" in found:
         raise missing_modules(found["python"][0], found["module"])
+    locked = found.get("locked", ["unlimited"])[0]
+    if locked.isdigit() and int(locked) < _ENOUGH_LOCKED_KB:
+        return (
+            f"`ulimit -l` is only {locked} kB, so NCCL may fail on EFA or InfiniBand. "
+            "Set memlock to unlimited in /etc/security/limits.conf there."
+        )
+    return None
 
 
 def missing_programs(missing: Sequence[str]) -> UsageError:

@@ -16,6 +16,7 @@ from typing import Any
 from ..agent import wire
 from ..errors import MachineError
 from ..plan.facts import Facts
+from .login import CANNOT_WRITE
 from .stream import Line, Stream, silence_seconds
 
 _WANT_SOURCE = b"gpulaunch agent wanted"
@@ -46,8 +47,16 @@ def load(root, version, **options):
     sys.path.insert(0, code)
     from gpulaunch_agent.server import serve
     serve(root, **options)
+def start(*arguments, **options):
+    try:
+        load(*arguments, **options)
+    except OSError as error:
+        sys.exit("{CANNOT_WRITE}%s" % error)
 """
-_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), " (free some space there, or send less)"),
+    **dict.fromkeys((errno.EISDIR, errno.EEXIST), " (move or delete what has that name there)"),
+}
 
 
 class Channel:
@@ -67,7 +76,7 @@ class Channel:
             "compress": self._compress,
             "heartbeat": silence_seconds() / 5,
         }
-        self._line.start(f"{_LOADER}load({machine.state!r}, {version!r}, **{options!r})")
+        self._line.start(f"{_LOADER}start({machine.state!r}, {version!r}, **{options!r})")
         if self._line.read_until(wire.GREETING, _WANT_SOURCE) != wire.GREETING:
             self._line.send(b64encode(zlib.compress(source)) + b"\n")
             self._line.read_until(wire.GREETING)
@@ -125,7 +134,7 @@ class Channel:
             reply.set_exception(MachineError(f"the agent failed on {self.label}", header["fault"]))
         else:
             number, reason, path = header["os_error"]
-            remedy = " (free some space there, or send less)" if number in _FULL_DISK else ""
+            remedy = _REMEDIES.get(number, "")
             reason = f"{reason} on {self.label}{remedy}"
             reply.set_exception(OSError(number, reason, path) if number else OSError(reason))
 

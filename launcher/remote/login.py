@@ -5,6 +5,7 @@ import re
 from ..errors import MachineError, Unreachable
 from .stream import STARTER
 
+CANNOT_WRITE = "gpulaunch cannot write: "
 _NO_PYTHON = "gpulaunch-found-no-python"
 _PYTHONS = (
     "python3 python /usr/bin/python3 /usr/local/bin/python3 /opt/*/bin/python3 "
@@ -48,8 +49,11 @@ def explain_exit(label: str, status: int | None, errors: str) -> MachineError:
             "Install one there, for example with: sudo apt-get install python3",
         )
     last = "\n".join(errors.splitlines()[-5:])
-    if re.search("No space left|Disk quota", last):
-        return MachineError(f"the disk of {label} is full", "Free some space in its home folder.")
+    if CANNOT_WRITE in last:
+        return MachineError(
+            f"cannot store files on {label}: {last.partition(CANNOT_WRITE)[2]}",
+            "Its home folder must be writable, and have free space.",
+        )
     if status is None or status < 0 or status > 128 or (status == 0 and not last):
         return Unreachable(f"lost the connection to {label}", last)
     return MachineError(f"the agent could not run on {label} (status {status})", last)

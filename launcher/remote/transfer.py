@@ -49,9 +49,11 @@ class Manifest:
 
         With `prune`, what was sent there before and is not listed now is deleted.
         """
+        if not self._version:
+            return list(channel.exchange("differences", self._packed, root=target)[0])
         ask = {"root": target, "version": self._version}
-        known = channel.call("compare", **ask) if self._version else None
-        return list(channel.exchange("compare", self._packed, **ask)[0] if known is None else known)
+        known = channel.call("mirror", **ask)
+        return list(channel.exchange("mirror", self._packed, **ask)[0] if known is None else known)
 
 
 def read_batches(source: Path, entries: Iterable[Entry]) -> Iterator[tuple[list[Piece], bytes]]:

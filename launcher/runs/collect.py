@@ -2,13 +2,12 @@
 
 import itertools
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from ..agent import files
-from ..agent.files import FILE, FOLDER, Entry
+from ..agent.files import FILE, FOLDER, UNREADABLE, Entry
 from ..cluster.link import Link
 from ..cluster.progress import Meter, Show
 from ..errors import JobError
@@ -16,10 +15,11 @@ from ..parallel import on_all
 from ..plan.facts import RunPaths
 from ..remote import transfer
 from ..spec.units import size_text
+from .checkpoints import Restored, save_owners
 from .record import Record
 
 
-@dataclass
+@dataclass(eq=False)
 class _Item:
     """A file or link on a machine."""
 
@@ -30,6 +30,11 @@ class _Item:
     is_stray: bool = False  # Written in the working folder, and not asked for.
     digest: str = ""
     place: str | None = None
+    original: "_Item | None" = None  # The one that is fetched, of all that are identical.
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.wanted.startswith("checkpoints/")
 
     @property
     def path(self) -> str:
@@ -50,37 +55,45 @@ def collect(record: Record, links: Sequence[Link], show: Show) -> Harvest:
     matched: set[str] = set()
 
     def look(link: Link) -> None:
-        found[link.index] = list(_items(record, link, matched))
+        items = list(_items(record, link, matched))
+        found[link.index] = [item for item in items if item.entry.kind != UNREADABLE]
+        harvest.left_behind.extend(
+            [
+                f"{record.name}/{link.index}:{item.path} (no permission to read it)"
+                for item in items
+                if item.entry.kind == UNREADABLE
+            ]
+        )
 
-    _each(links, look, harvest)
+    _each(links, look, record, harvest)
     links = [link for link in links if link.index in found]
-    items = [item for link in links for item in found[link.index]]
+    saved = [item for link in links for item in found[link.index] if item.is_checkpoint]
+    stale = Restored(record).stale((item.link.index, item.entry) for item in saved)
+    saved = [item for item in saved if (item.link.index, item.entry.path) not in stale]
+    items = saved + [i for link in links for i in found[link.index] if not i.is_checkpoint]
     _mark_candidates_for_copies(items)
-    _each(links, lambda link: _take_digests(link, found[link.index]), harvest)
-    for item in _assign(items, record.spec.collect_limit):
+    _each(links, lambda link: _take_digests(link, found[link.index]), record, harvest)
+    places = _Places()
+    if len(links) < record.machines:
+        # What an earlier try fetched may be the only copy of an absent machine's files.
+        for entry in files.scan(record.output):
+            if entry.kind != FOLDER:
+                places.take(entry.path, 0)
+    for item in _assign(items, record.spec.collect_limit, places):
         size = size_text(item.entry.size)
         harvest.left_behind.append(f"{record.name}/{item.link.index}:{item.path} ({size})")
+    owned: dict[int, dict[str, str]] = {}
+    for item in saved:
+        place = str((item.original or item).place).partition("/")[2]
+        owned.setdefault(item.link.index, {})[item.entry.path] = place
+    save_owners(record, owned)
     with Meter("collecting", show) as meter:
         meter.total = sum(item.entry.size for item in items if item.place)
-        _each(links, lambda link: _fetch(link, found[link.index], record, meter), harvest)
+        _each(links, lambda link: _fetch(link, found[link.index], record, meter), record, harvest)
     harvest.warnings += [
         f"--collect {path} matched nothing" for path in record.spec.collect if path not in matched
     ]
     return harvest
-
-
-def to_restore(
-    folder: Path, links: Sequence[Link]
-) -> Iterator[tuple[Sequence[Link], Path, list[Entry]]]:
-    """What to send to whom, in order, to undo the merging of the machines' checkpoint folders."""
-
-    def is_a_machines(path: str) -> bool:
-        return bool(re.fullmatch(r"machine-[0-9]+", path))
-
-    yield links, folder, list(files.scan(str(folder), skip=is_a_machines))
-    for link in links:
-        if (own := folder / _machine_folder(link.index)).is_dir():
-            yield [link], own, list(files.scan(str(own)))
 
 
 def _items(record: Record, link: Link, matched: set[str]) -> Iterator[_Item]:
@@ -98,8 +111,7 @@ def _items(record: Record, link: Link, matched: set[str]) -> Iterator[_Item]:
     asked = [
         _Item(link, root, entry, files.join(place, entry.path))
         for root, place in roots
-        for entry in link.scan(root)
-        if entry.kind != FOLDER
+        for entry in map(Entry._make, link.call("results", root=root))
     ]
     strays = [
         _Item(link, directory, entry, f"outputs/{entry.path}", is_stray=True)
@@ -137,16 +149,16 @@ def _take_digests(link: Link, items: Sequence[_Item]) -> None:
         item.digest = digest
 
 
-def _assign(items: Sequence[_Item], limit: int) -> list[_Item]:
+def _assign(items: Sequence[_Item], limit: int, places: "_Places") -> list[_Item]:
     """Give each item a place, unless it is a copy. Returns the strays that go over the limit."""
     unique: dict[object, _Item] = {}
     for item in sorted(items, key=lambda item: item.is_stray):
-        unique.setdefault((item.wanted, item.digest) if item.digest else id(item), item)
+        key = (item.wanted, item.digest) if item.digest else id(item)
+        item.original = unique.setdefault(key, item)
     strays = sorted((i for i in unique.values() if i.is_stray), key=lambda i: i.entry.size)
     totals = itertools.accumulate(item.entry.size for item in strays)
     left = [item for item, total in zip(strays, totals, strict=True) if total > limit]
     left_ids = set(map(id, left))
-    places = _Places()
     for item in unique.values():
         if id(item) not in left_ids:
             item.place = places.take(item.wanted, item.link.index)
@@ -169,14 +181,10 @@ class _Places:
             if key not in self._files and key not in self._folders and not parents & self._files:
                 break
             suffix = f".{attempt}" if attempt else ""
-            place = f"{top}/{_machine_folder(machine)}{suffix}/{rest}"
+            place = f"{top}/machine-{machine}{suffix}/{rest}"
         self._files.add(key)
         self._folders |= parents
         return place
-
-
-def _machine_folder(machine: int) -> str:
-    return f"machine-{machine}"
 
 
 def _fetch(link: Link, items: Sequence[_Item], record: Record, meter: Meter) -> None:
@@ -186,11 +194,16 @@ def _fetch(link: Link, items: Sequence[_Item], record: Record, meter: Meter) -> 
     link.persist(lambda channel: transfer.fetch(channel, "/", entries, output, place, meter.count))
 
 
-def _each(links: Sequence[Link], action: Callable[[Link], None], harvest: Harvest) -> None:
+def _each(
+    links: Sequence[Link], action: Callable[[Link], None], record: Record, harvest: Harvest
+) -> None:
     try:
         on_all(links, action)
     except JobError as error:
         harvest.failed = True
-        for index, cause in error.failures.items():
-            reason = str(cause).split("\n")[0]
-            harvest.left_behind.append(f"results on machine {index} could not be fetched: {reason}")
+        for link in (link for link in links if link.index in error.failures):
+            reason = str(error.failures[link.index]).split("\n")[0]
+            folder = RunPaths(link.facts, record.number).root
+            harvest.left_behind.append(
+                f"{record.name}/{link.index}:{folder} (not fetched: {reason})"
+            )

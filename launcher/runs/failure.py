@@ -34,7 +34,7 @@ def worker_error(exits: Sequence[Exit], logs: Path) -> CommandError | None:
         f"rank {first.source.rank} on machine {first.source.machine} {_how(first)}",
         last_lines(tails[first]),
         f"{count_text(others, 'other rank')} failed too." if others else "",
-        f"Its whole log: {first.source.path(logs)}",
+        f"Its whole log: {first.source.path(logs)}" if tails[first] else "It printed nothing.",
         status=first.code,
     )
 

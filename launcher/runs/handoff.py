@@ -41,11 +41,6 @@ def prepare(links: Sequence[Link], number: int) -> None:
     head.write(f"{folder}/{mpi.REMOTE_SHELL}", _bytes("\n".join(script)), mode=0o700)
 
 
-def withdraw(link: Link, number: int) -> None:
-    link.call("revoke")
-    link.call("remove", paths=[RunPaths(link.facts, number).mpi])
-
-
 def _ssh_routes(head: Link, others: Sequence[Link], number: int) -> list[str]:
     folder = RunPaths(head.facts, number).mpi
     key = head.call("make_key", path=f"{folder}/key")

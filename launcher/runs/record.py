@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import store
 from ..agent.state import is_held
+from ..errors import RunCancelled
 from ..spec.run import RunSpec
 
 STARTING, RUNNING, FINISHING = "starting", "running", "finishing"
@@ -40,6 +41,7 @@ class Record:
     out_of_touch: str | None = None  # Why the last supervisor left the run to itself.
     collected: bool = False
     left_behind: list[str] = field(default_factory=list)
+    may_fetch_more: bool = False  # Some of that was left only because a fetch failed.
     released: bool = False
     ended: float | None = None
 
@@ -62,6 +64,10 @@ class Record:
     def command(self, step: str) -> str:
         return f"{self.token}-{step}"
 
+    def check_not_cancelled(self) -> None:
+        if self.files.cancel.exists():
+            raise RunCancelled("the run was cancelled")
+
     def save(self) -> None:
         # The copy goes first: whoever sees the run end may read it at once.
         with suppress(OSError):
@@ -76,6 +82,7 @@ class RunFiles:
         self.folder = store.home() / "runs" / name / str(number)
         self.record = self.folder / "run.json"
         self.journal = self.folder / "journal"
+        self.restored = self.folder / "restored.json"
         self.cancel = self.folder / "cancel"
         self.supervisor_lock = self.folder / "supervisor.lock"
         self.supervisor_log = self.folder / "supervisor.log"
@@ -97,6 +104,7 @@ class OutputFolder:
         self.record = root / "run.json"
         self.logs = root / "logs"
         self.checkpoints = root / "checkpoints"
+        self.checkpoint_owners = root / "checkpoints.json"
         self.outputs = root / "outputs"
 
     def command(self, machine: int) -> Path:

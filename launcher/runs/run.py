@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import store
+from ..cluster import machines
 from ..cluster.link import new_name
 from ..cluster.task import echo
 from ..errors import CommandError, GpulaunchError, MachineError, RunCancelled, UsageError
@@ -16,7 +17,7 @@ from . import journal, planning
 from . import record as records
 from .journal import WORKER, Event, Output, Source
 from .planning import Plan
-from .record import SUCCEEDED, Record
+from .record import FINISHING, SUCCEEDED, Record
 
 _ERRORS = {kind.exit_status: kind for kind in (CommandError, UsageError, RunCancelled)}
 
@@ -145,12 +146,25 @@ class Unfinished(UsageError):
 
 
 def cancel_live(name: str) -> Record | None:
-    """Cancel the name's run, if one is going. Returns its final record."""
+    """Cancel the name's run, if it is going or has results to fetch. Returns its last record."""
     last = records.latest(name)
-    if not last or last.is_over:
+    if not last or (last.is_over and not reopen(last)):
         return None
     Run(last).cancel()
     return last.files.load()
+
+
+def reopen(record: Record) -> bool:
+    """Have a run that could not fetch its results try again. Returns whether it will."""
+    with store.lock(f"run-{record.name}"):
+        record = record.files.load()
+        is_last = record.number == records.numbers(record.name)[-1]
+        links = machines.find(record.name) if record.may_fetch_more and record.is_over else []
+        if not (is_last and links and links[0].machine.job_id == record.job_id):
+            return False
+        record.state, record.collected = FINISHING, False
+        record.save()
+        return True
 
 
 def left_behind(name: str, job_id: str) -> list[str]:

@@ -79,7 +79,7 @@ class Supervisor:
                 raise GpulaunchError("the run's machines are gone")
             self._follow([self._watch(link, RUN) for link in self.links])
             return
-        self._check_not_cancelled()
+        self.record.check_not_cancelled()
         if not is_first:
             raise GpulaunchError("the run's supervisor was killed before the workers started")
         self._bring_up()
@@ -87,7 +87,7 @@ class Supervisor:
         staging.stage(self.record, self.links, selection, self.journal)
         self._prepare(selection)
         on_all(self.links, self._check)
-        self._check_not_cancelled()
+        self.record.check_not_cancelled()
         self._follow(self._launch())
 
     def _bring_up(self) -> None:
@@ -114,6 +114,7 @@ class Supervisor:
 
     def _set_up(self, step: str, label: str, script: Callable[[Link, str], Setup]) -> None:
         record = self.record
+        record.check_not_cancelled()
         setups = on_all(self.links, lambda link: script(link, record.directories[link.index]))
         done = on_all(self.links, lambda link: setups[link.index].is_done())
         watches = [self._watch(link, step) for link in self.links if not done[link.index]]
@@ -127,8 +128,19 @@ class Supervisor:
         except OutOfTouch as error:
             raise GpulaunchError(str(error)) from None
         succeeded = [w for w in watches if w.ending and not w.has_failed]
-        on_all(succeeded, lambda w: setups[w.index].mark_done())
+        edits = on_all(succeeded, lambda w: self._mark_done(w.link, setups[w.index]))
+        if edited := next(filter(None, edits), None):
+            self.journal.warn(
+                f"{label} changed {edited}, which sync restores, so it runs every time"
+            )
         failure.check_commands(watches, label, record.outputs.logs)
+
+    def _mark_done(self, link: Link, setup: Setup) -> str | None:
+        """Returns a synced file that the script has changed; then it does not count as done."""
+        edited = link.call("disturbed", root=link.facts.workdir) if self.spec.workdir else []
+        if not edited:
+            setup.mark_done()
+        return edited[0] if edited else None
 
     def _check(self, link: Link) -> None:
         """Look for what the command needs, and note what its folder holds before it starts."""
@@ -136,7 +148,9 @@ class Supervisor:
         link.call("remember", root=directory, record=RunPaths(link.facts, record.number).baseline)
         probe = needs.probe(self.spec, link.facts, directory)
         ending, report = commands.run_aside(link, probe, record.window)
-        needs.check_report(report.decode(errors="replace"))
+        warning = needs.check_report(report.decode(errors="replace"))
+        if warning and record.machines > 1:
+            self.journal.warn(f"{link.machine.label}: {warning}")
         ending.check("the check of the environment", report)
 
     def _launch(self) -> list[Watch]:
@@ -173,33 +187,34 @@ class Supervisor:
             return
         # However the run ended, nothing of it may be left running while results are read.
         with suppress(JobError):
-            on_all(links, lambda link: link.call("stop", name=record.command(RUN)))
+            on_all(links, self._stop)
         if not record.collected:
             if record.launched:
                 self._collect(links)
             record.collected = True
             record.save()
         with suppress(JobError):
-            on_all(links, self._tidy)
+            on_all(links, lambda link: link.call("drop_secrets"))
         if links[0].machine.job_id == record.token and not (record.keep or record.left_behind):
             machines.release(links)
             record.released = True
 
     def _collect(self, links: list[Link]) -> None:
+        if self.record.may_fetch_more:
+            with suppress(JobError):
+                on_all(links, lambda link: self._watch(link, RUN).drain())
         harvest = collect.collect(self.record, links, self.journal.progress)
         for warning in harvest.warnings if self.record.exit_status == 0 else ():
             self.journal.warn(warning)
-        self.record.left_behind = harvest.left_behind
+        self.record.left_behind, self.record.may_fetch_more = harvest.left_behind, harvest.failed
         if harvest.failed and self.record.exit_status == 0:
             self._note_failure(GpulaunchError("the run ended well, but not all results came back"))
 
-    def _tidy(self, link: Link) -> None:
-        """The machine's own logs go with the secrets, because they are not masked."""
-        paths = RunPaths(link.facts, self.record.number)
-        logs = [paths.logs] if self.spec.secret else []
-        link.call("remove", paths=[paths.secrets, paths.baseline, *logs])
-        if self.spec.launcher == "mpirun":
-            handoff.withdraw(link, self.record.number)
+    def _stop(self, link: Link) -> None:
+        try:
+            link.call("stop", name=self.record.command(RUN))
+        except Unreachable as error:
+            link.given_up = error
 
     def _surviving_links(self) -> list[Link]:
         record = self.record
@@ -222,12 +237,10 @@ class Supervisor:
     def _watch(self, link: Link, step: str) -> Watch:
         return Watch(link, self.record, self.journal, step)
 
-    def _check_not_cancelled(self) -> None:
-        if self.record.files.cancel.exists():
-            raise RunCancelled("the run was cancelled")
-
     def _note_failure(self, error: Exception) -> None:
         record, message = self.record, str(error)
+        if isinstance(error, JobError) and error.exit_status == RunCancelled.exit_status:
+            message = "the run was cancelled"
         if not isinstance(error, GpulaunchError | OSError):
             traceback.print_exception(error)
             message = f"gpulaunch failed: {error!r}\n  See {record.files.supervisor_log}"

@@ -10,7 +10,14 @@ from typing import Any
 
 from ..cluster.commands import Ending
 from ..cluster.link import PATIENCE, Link
-from ..errors import GpulaunchError, JobError, MachineError, RunCancelled, Unreachable
+from ..errors import (
+    GpulaunchError,
+    JobError,
+    MachineError,
+    RunCancelled,
+    Unreachable,
+    machines_text,
+)
 from ..parallel import combine, on_all
 from ..plan.facts import RunPaths
 from ..remote.stream import silence_seconds
@@ -50,6 +57,7 @@ class Watch:
         self.exits: dict[str, Exit] = {}
         self.has_workers = False
         self.command = record.command(step)
+        self._expects_efa = link.facts.efa and record.machines > 1
         self._window = record.window
         self._folder = self.paths.attempt_logs if self.is_run else self.paths.setup_logs
         self._journal = journal
@@ -93,6 +101,7 @@ class Watch:
             source = self._source(name)
             if source and size:
                 self._journal.store(source, bytes(view[:size]))
+                self._check_efa(view[:size])
             self.has_workers |= bool(source and source.kind == WORKER)
             self._offsets[name] = self._offsets.get(name, 0) + size
             view = view[size:]
@@ -106,6 +115,15 @@ class Watch:
     def drain(self) -> None:
         while self.fetch(0, final=True):
             pass
+
+    def _check_efa(self, output: memoryview) -> None:
+        if self._expects_efa and re.search(rb"NCCL INFO Using network Socket", output):
+            self._expects_efa = False
+            self._journal.warn(
+                f"{self.link.machine.label} HAS EFA, BUT NCCL FELL BACK TO TCP, "
+                "which is far slower. It could not load or start the aws-ofi-nccl plug-in: "
+                "look for NET/OFI and NET/Plugin in the log, and try `fi_info -p efa` there."
+            )
 
     def _stored_sizes(self) -> dict[str, int]:
         """Where an earlier step or supervisor got to."""
@@ -146,11 +164,15 @@ def follow(watches: Sequence[Watch], record: Record, linger: float) -> None:
     for watch in unfinished:
         watch.ending = None  # We ended it, so its status says nothing.
     errors = {w.index: w.error for w in watches if w.error}
+    lost = {index: error for index, error in errors.items() if isinstance(error, Unreachable)}
+    doubt = lost and (
+        f"Its processes may still be running on {machines_text(lost)}. Once that is back, "
+        f"`gpulaunch cancel {record.name}` ends them and fetches the results."
+    )
     if was_cancelled:
-        doubt = f"It may go on where it could not be stopped:\n{combine(errors)}" if errors else ""
-        raise RunCancelled("the run was cancelled", doubt)
+        raise RunCancelled("the run was cancelled", str(combine(errors)), doubt or "")
     if errors:
-        raise combine(errors)
+        raise JobError(f"{combine(errors)}\n  {doubt or ''}".strip(), errors)
 
 
 def _wait(watches: Sequence[Watch], record: Record, linger: float) -> bool:

@@ -158,3 +158,17 @@ def test_file_methods_do_not_wait_for_a_busy_shell(task):
     write("go")
     task.sync()
     assert task.wait_for_file("seen", max_wait_sec=60)
+
+
+def test_sync_never_writes_or_deletes_through_a_link_made_on_the_machine(job):
+    write("data/README", "the project's" * 50_000)
+    write("data/gone")
+    job.sync()
+    first = job.tasks[0]
+    first.run("mv data ~/theirs; echo theirs >~/theirs/README; ln -s ~/theirs data")
+    os.remove("data/gone")
+    write("data/README", "edited" * 100_000)
+    write("new", "file")
+    job.sync()
+    assert first.run("cat new ~/theirs/README; ls ~/theirs") == "filetheirs\nREADME\ngone\n"
+    assert job.tasks[1].run("ls data; head -c 6 data/README") == "README\nedited"

@@ -64,8 +64,11 @@ def test_machines_that_hold_results_are_not_released_silently(cli):
 def test_results_that_cannot_be_stored_keep_their_machines(cli, project):
     script = f'touch "$GPULAUNCH_CHECKPOINT_DIR/model" "{project}/out/checkpoints"'
     done = run(cli, script, "--output", "out", status=3)
-    assert "results on machine 0 could not be fetched" in done.stderr
+    assert "runs/1 (not fetched: " in done.stderr
     assert cli.json("status", "r")["state"] == "idle"
+    os.remove("out/checkpoints")
+    cli("down", "r")
+    assert Path("out/checkpoints/model").exists()
 
 
 def test_an_unfinished_run_is_resumed_or_passed_over_only_on_request(cli):
@@ -88,3 +91,50 @@ def test_output_folders_are_never_synced(cli):
     run(cli, "touch result")
     plan = cli.json("run", "--dry-run", "--", "code.py")
     assert plan["sync"]["files"] == ["code.py"]
+
+
+def test_resuming_again_and_again_never_mixes_in_a_stale_file(cli):
+    step = """
+        cd "$GPULAUNCH_CHECKPOINT_DIR"; mkdir -p machine-$RANK
+        echo "model $(cat model 2>/dev/null)."
+        for name in shard-$RANK machine-$RANK/own same-name $([ $RANK = 0 ] && echo model); do
+            printf $RANK >>$name
+        done
+        [ $RANK = 1 ] || { rm -f step-*; touch step-$(cat model); }
+    """
+    run(cli, step, "--machines", 2)
+    run(cli, step, "--machines", 2, "--resume")
+    assert "[m1 r1] model 00.\n" in run(cli, step, "--machines", 2, "--resume").stdout
+    assert tree("gpulaunch-runs/r/3/checkpoints") == {
+        **dict.fromkeys(["model", "shard-0", "machine-0/own", "same-name"], "000"),
+        **dict.fromkeys(["shard-1", "machine-1/own", "machine-1/same-name"], "111"),
+        "step-000": "",
+    }
+    assert "no machine 1" in run(cli, "true", "--resume").stderr
+    assert tree("gpulaunch-runs/r/4/checkpoints")["shard-1"] == "111"
+    run(
+        cli,
+        '[ $RANK = 0 ] || printf new >"$GPULAUNCH_CHECKPOINT_DIR/model"',
+        "--resume",
+        "--machines",
+        2,
+    )
+    assert tree("gpulaunch-runs/r/5/checkpoints")["model"] == "new"
+
+
+def test_links_in_results_still_work_when_the_machines_are_gone(cli, tmp_path):
+    script = """
+        cd "$GPULAUNCH_CHECKPOINT_DIR"; mkdir "$GPULAUNCH_SCRATCH_DIR/big"
+        printf one >step-1; ln -s "$PWD/step-1" latest
+        printf two >"$GPULAUNCH_SCRATCH_DIR/big/w"
+        ln -s "$GPULAUNCH_SCRATCH_DIR/big" folder; ln -s "$GPULAUNCH_SCRATCH_DIR/big/w" file
+        ln -s /usr/share "$GPULAUNCH_OUTPUT_DIR/theirs"
+    """
+    run(cli, script, "--output", "out")
+    assert tree("out/checkpoints") == {
+        "step-1": "one",
+        "latest": "one",
+        "folder/w": "two",
+        "file": "two",
+    }
+    assert os.readlink("out/outputs/theirs") == "/usr/share"

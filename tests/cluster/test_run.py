@@ -222,3 +222,28 @@ def test_data_is_read_in_place_and_not_synced(cli, project):
         "run", "--data", "data", "--launcher", "none", "--", "sh", "-c", script, "{data_dir}"
     )
     assert done.stdout.startswith("[m0 r0] rows\n[m0 r0] rows\nRun 1")
+
+
+def test_a_secret_is_masked_when_it_is_printed_in_quotes(cli):
+    write("show.py", "import json, os; print(os.environ, json.dumps(os.environ['KEY']))")
+    options = ("--launcher", "none", "--secret", "KEY", "--setup", 'set -x; : "$KEY"')
+    for secret in ("it's-AAAA", 'line-AAAA\nline-"AAAA"\\é'):
+        done = cli("run", *options, "--", "show.py", env={"KEY": secret})
+        assert "'KEY': " in done.stdout and "AAAA" not in done.stdout + done.stderr
+
+
+def test_set_up_that_edits_a_synced_file_runs_every_time(cli):
+    write("conf", "as synced\n")
+    for _ in range(2):
+        done = cli(
+            "run",
+            "--keep",
+            "--launcher",
+            "none",
+            "--setup",
+            "echo edited >conf",
+            "--",
+            "cat",
+            "conf",
+        )
+        assert "] edited\n" in done.stdout and "changed conf" in done.stderr

@@ -1,0 +1,93 @@
+"""Which files of a list a folder lacks, and the bookkeeping of a folder that mirrors one."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from functools import lru_cache
+from typing import Callable
+
+from . import files, folders
+from .files import FOLDER, Entry
+from .state import State, load, save
+
+
+def differences(state: State, root: str, data: bytes) -> list[int]:
+    """The positions of the entries in `data` that `root` lacks, or holds in another form."""
+    entries = map(Entry._make, json.loads(zlib.decompress(data)))
+    return [number for number, entry in enumerate(entries) if not _holds(root, entry)]
+
+
+def mirror(state: State, root: str, version: str, data: bytes = b"") -> list[int] | None:
+    """Like `differences`, but the list is remembered under its `version`.
+
+    Files of the list before it that it lacks are deleted, unless they were changed on the machine.
+    With no `data` the answer is for the remembered list, or None if that is another version. What
+    lies behind a link that was made on the machine is somebody's own, and is left alone.
+    """
+    last = load(state.manifest(root)) or {"version": None, "entries": []}
+    if not data and last["version"] != version:
+        return None
+    entries = json.loads(zlib.decompress(data)) if data else last["entries"]
+    wanted = list(map(Entry._make, entries))
+    os.makedirs(root, exist_ok=True)
+    if data:
+        listed, is_linked = {entry.path for entry in wanted}, _link_test(root)
+        for old in map(Entry._make, last["entries"]):
+            is_gone = old.path not in listed and old.kind != FOLDER
+            if is_gone and not is_linked(os.path.dirname(old.path)) and _holds(root, old):
+                _delete(root, old.path)
+        save(state.manifest(root), {"version": version, "entries": entries})
+    missing = _missing(root, wanted)
+    # An agent that was killed could not remove its half file. It lies beside one that is missing.
+    for folder in {os.path.dirname(wanted[number].path) for number in missing}:
+        pattern = files.partial_name(glob.escape(os.path.join(root, folder, "")), "*")
+        folders.remove(state, glob.glob(pattern))
+    return missing
+
+
+def disturbed(state: State, root: str) -> list[str]:
+    """The mirrored files that have been changed or deleted on the machine."""
+    wanted = list(map(Entry._make, (load(state.manifest(root)) or {}).get("entries", [])))
+    return [wanted[number].path for number in _missing(root, wanted)]
+
+
+def _missing(root: str, wanted: list[Entry]) -> list[int]:
+    is_linked = _link_test(root)
+    return [
+        number
+        for number, entry in enumerate(wanted)
+        if not _holds(root, entry) and not is_linked(os.path.dirname(entry.path))
+    ]
+
+
+def _link_test(root: str) -> Callable[[str], bool]:
+    @lru_cache(maxsize=None)
+    def is_linked(folder: str) -> bool:
+        """Whether this folder below `root`, or one above it, is a link."""
+        if not folder:
+            return False
+        return os.path.islink(os.path.join(root, folder)) or is_linked(os.path.dirname(folder))
+
+    return is_linked
+
+
+def _holds(root: str, entry: Entry) -> bool:
+    try:
+        found = files.describe(root, entry.path, follow=entry.kind == FOLDER)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return found is not None and found.version == entry.version
+
+
+def _delete(root: str, path: str) -> None:
+    os.remove(os.path.join(root, path))
+    with suppress(OSError):  # Folders go while they are empty.
+        while os.path.dirname(path):
+            path = os.path.dirname(path)
+            shutil.rmtree(os.path.join(root, path, "__pycache__"), ignore_errors=True)
+            os.rmdir(os.path.join(root, path))
