@@ -6,14 +6,17 @@ import glob
 import json
 import os
 import shutil
+import stat
 import zlib
 from contextlib import suppress
 from functools import lru_cache
 from typing import Callable
 
 from . import files, folders
-from .files import FOLDER, Entry
+from .files import FILE, FOLDER, Entry
 from .state import State, load, save
+
+_SPECIAL_BITS = stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX
 
 
 def differences(state: State, root: str, data: bytes) -> list[int]:
@@ -78,6 +81,10 @@ def _link_test(root: str) -> Callable[[str], bool]:
 
 def _holds(root: str, entry: Entry) -> bool:
     try:
+        if entry.kind == FILE and entry.path:  # Nearly all of a sync's time goes here.
+            info = os.lstat(f"{root}/{entry.path}")
+            seen = (info.st_mtime_ns, info.st_size, info.st_mode & ~_SPECIAL_BITS)
+            return seen == (entry.mtime, entry.size, stat.S_IFREG | entry.mode)
         found = files.describe(root, entry.path, follow=entry.kind == FOLDER)
     except (FileNotFoundError, NotADirectoryError):
         return False
