@@ -21,7 +21,11 @@ PEAK = (
 
 
 def ssh(bed: Bed, shared: bool) -> list[str]:
-    sharing = ["-oControlMaster=auto", f"-oControlPath={bed.folder}/%n.socket", "-oControlPersist=600"]
+    sharing = [
+        "-oControlMaster=auto",
+        f"-oControlPath={bed.folder}/%n.socket",
+        "-oControlPersist=600",
+    ]
     options = ["-F", str(bed.ssh_config), "-oStrictHostKeyChecking=accept-new"]
     return ["/usr/bin/ssh", *options, *(sharing if shared else [])]
 
