@@ -77,7 +77,7 @@ def test_the_agent_runs_under_python_38(bed, task_on):
     [host] = bed.boot(1)
     host.write(".bashrc", f"PATH={tool('python38')}/bin:$PATH\n")
     task = task_on(host)
-    assert f"{tool('python38')}/bin/python3 -I" in task.run("ps -o args= -p $PPID")
+    assert task.run("readlink /proc/$PPID/exe") == f"{tool('python38')}/bin/python3.8\n"
     task.sync()
     assert task.run_with_output("pwd") == (f"{task.workdir}\n", "")
 

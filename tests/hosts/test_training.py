@@ -1,7 +1,9 @@
 """Training across separate hosts, with each launcher."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +59,17 @@ def test_imagenet_trains_across_hosts(bed, cli, launcher):
     assert cli.json("imagenet", *options, *threads)["result"]["top1"] > 80
 
 
+def test_a_whole_run_needs_only_python_38_on_the_hosts(bed, cli, mpirun):
+    for host in bed.boot(3):
+        host.write(".bashrc", f"PATH={tool('python38')}/bin:$PATH\n")
+    Path("large").write_bytes(os.urandom(2_000_000))
+    write("train.py", "import sys; open('made', 'w').write(sys.version[:3])")
+    options = ("--hosts", bed.hosts_file(), "--launcher", "mpirun", "--venv", "env")
+    result = cli.json("run", *options, "--", "train.py")
+    assert Path(result["output"], "outputs/made").read_text() == "3.8"
+    assert bed.bytes_sent() < 3_000_000
+
+
 def test_a_host_without_torch_or_mpi_is_found_before_the_launch(bed, cli):
     bed.boot(1)
     bed.boot(1, hide=["/usr/bin/mpirun"])
@@ -66,7 +79,7 @@ def test_a_host_without_torch_or_mpi_is_found_before_the_launch(bed, cli):
     assert "-m pip install torch" in cli(*options, "torchrun", "--", "hostname", status=2).stderr
 
 
-@pytest.mark.parametrize("count", [4, 72])
+@pytest.mark.parametrize("count", [4, pytest.param(72, marks=pytest.mark.alone)])
 def test_mpirun_starts_any_executable(bed, cli, mpi, count):
     bed.boot(count)
     script = 'echo $(hostname) $OMPI_COMM_WORLD_RANK/$OMPI_COMM_WORLD_SIZE $RANK $GIVEN "$@"'
