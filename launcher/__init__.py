@@ -15,7 +15,7 @@ from .errors import (
 if TYPE_CHECKING:
     from .api import Job, get_job, make_job, make_task
     from .cluster.task import Task
-    from .runs.run import Run
+    from .runs.handle import Run
 
 __version__ = "0.1.0"
 

@@ -1,33 +1,33 @@
 """The Python interface: jobs, tasks and runs."""
 
 import hashlib
+import inspect
 import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from .calls import on_job
 from .calls.on_job import Listener
-from .calls.parcel import Call
+from .calls.payload import Call
 from .clouds import registry
 from .clouds.base import Request
 from .cluster import machines
+from .cluster.connection import Connection
 from .cluster.group import TaskGroup
-from .cluster.link import Link
 from .cluster.setup import install
 from .cluster.task import AnyPath, Task, echo, log
 from .errors import UsageError
 from .parallel import on_all
-from .runs import access, planning, resuming
-from .runs import run as runs
-from .runs.run import Run
+from .runs import handle, planning
+from .runs.handle import Run
+from .runs.submit import submit
 from .spec import settings
 from .spec.document import Value
-from .spec.rental import PAID_CLOUDS, Rental, RentalOptions
+from .spec.rental import Rental, RentalOptions
 from .spec.run import check_name, name_from
 from .spec.text import unix_lines
 
@@ -36,18 +36,17 @@ T = TypeVar("T")
 
 class _JobTask(Task):
     def sync(self, local_dir: AnyPath = ".", remote_dir: AnyPath | None = None) -> None:
-        _refuse_sync_under_run([self._link], remote_dir)
+        _refuse_sync_under_run([self._conn], remote_dir)
         super().sync(local_dir, remote_dir)
 
 
 class Job(TaskGroup):
     """A named, ordered set of tasks. It outlives the process that made it."""
 
-    _changes: Mapping[str, Any] = {}  # To the spec of its runs, beyond what `launch` offers.
     _task_type = _JobTask
 
     def sync(self, local_dir: AnyPath = ".", remote_dir: AnyPath | None = None) -> None:
-        _refuse_sync_under_run(self._links, remote_dir)
+        _refuse_sync_under_run(self._conns, remote_dir)
         super().sync(local_dir, remote_dir)
 
     def launch(
@@ -62,11 +61,16 @@ class Job(TaskGroup):
         secret: Sequence[str] | None = None,
         data: AnyPath | None = None,
         checkpoint_store: str | None = None,
+        shared_dir: str | None = None,
         collect: Sequence[str] | None = None,
+        collect_limit: int | str | None = None,
         launcher: str | None = None,
         nproc_per_node: int | None = None,
         nccl_preset: str | None = None,
         horovod: bool | None = None,
+        auto_resume: bool | None = None,
+        checkpoint_dir: AnyPath | None = None,
+        resume_args: str | Sequence[str] | None = None,
         max_restarts: int | None = None,
         max_recoveries: int | None = None,
         recovery_timeout: float | str | None = None,
@@ -77,6 +81,7 @@ class Job(TaskGroup):
         max_cost: float | str | None = None,
         min_machines: int | None = None,
         skip_checks: bool | None = None,
+        allow_missing_gpus: bool | None = None,
         output: AnyPath | None = None,
         resume: bool | None = None,
     ) -> Run:
@@ -86,52 +91,7 @@ class Job(TaskGroup):
         `workdir` is given to sync. `resume=False` starts over after an unfinished run. Times are
         seconds or text such as "30m", and sizes are bytes or text such as "2GB".
         """
-        given = settings.arguments(
-            name=self.name,
-            command=command,
-            workdir=workdir,
-            setup=setup,
-            conda_env=conda_env,
-            venv=venv,
-            env=env,
-            secret=secret,
-            data=data,
-            checkpoint_store=checkpoint_store,
-            collect=collect,
-            launcher=launcher,
-            nproc_per_node=nproc_per_node,
-            nccl_preset=nccl_preset,
-            horovod=horovod,
-            max_restarts=max_restarts,
-            max_recoveries=max_recoveries,
-            recovery_timeout=_with_unit(recovery_timeout, "s"),
-            hang_timeout=_with_unit(hang_timeout, "s"),
-            stop_signal=stop_signal,
-            backup_limit=_with_unit(backup_limit, "B"),
-            max_time=_with_unit(max_time, "s"),
-            max_cost=max_cost,
-            skip_checks=skip_checks,
-            machines=None if min_machines is None else f"{min_machines}:{len(self._links)}",
-        )
-        own = {"cloud": self._links[0].cloud.name, "hosts": (), "machines": len(self._links)}
-        chosen = settings.resolve(given)
-        budget = None if max_cost is None else chosen["max_cost"]
-        as_it_is = Rental(spot=True, max_cost=budget)  # Either market will do.
-        spec = replace(settings.run_spec(chosen | own), rental=as_it_is, **self._changes)
-        window, directories = self.tasks[0]._window, []
-        if not self._all_links():
-            raise UsageError(f"the job {self.name} has been released")
-        spec, resume_from = resuming.choose(access.with_mounts(spec), resume)
-        if workdir is None:
-            spec = replace(spec, workdir=None)
-            directories = on_all(self._links, lambda link: link.call("directory", window=window))
-        plan = planning.plan(spec, None if output is None else Path(output), directories)
-        for warning in plan.warnings:
-            log.warning("%s", warning)
-        planning.check_ready(plan)
-        run = runs.start(plan, resume_from=resume_from, window=window)
-        run._when_over = self._catch_up
-        return run
+        return self._launch(locals())
 
     def call(
         self,
@@ -151,37 +111,60 @@ class Job(TaskGroup):
 
     def stop(self) -> None:
         """Cancel the job's run, end all processes and keep the files, for `make_job` to reuse."""
-        if self._all_links():
-            runs.cancel_live(self.name)
-        if links := self._all_links():
-            machines.stop(links)
+        if self._all_conns():
+            handle.cancel_live(self.name)
+        if conns := self._all_conns():
+            machines.stop(conns)
 
     def kill(self) -> None:
         """Cancel the job's run, and release all of its machines for good."""
-        if self._all_links():
-            runs.cancel_live(self.name)
-        if links := self._all_links():
-            for line in runs.left_behind(self.name, links[0].machine.job_id):
+        if self._all_conns():
+            handle.cancel_live(self.name)
+        if conns := self._all_conns():
+            for line in handle.left_behind(self.name, conns[0].machine.job_id):
                 log.warning("releasing a result that was not collected: %s", line)
-            machines.release(links)
+            machines.release(conns)
+
+    def _launch(self, options: Mapping[str, Any], **changes: Any) -> Run:
+        """Start a run from the arguments of `launch`. `changes` set further fields of its spec."""
+        count, fewest = len(self._conns), options.get("min_machines")
+        given = settings.arguments(
+            **settings.with_units(options),
+            name=self.name,
+            machines=None if fewest is None else f"{fewest}:{count}",
+        )
+        chosen = settings.resolve(given)
+        own = {"cloud": self._conns[0].cloud.name, "hosts": (), "machines": count}
+        budget = chosen["max_cost"] if "max_cost" in given else None
+        as_it_is = Rental(spot=True, max_cost=budget)  # Either market will do.
+        spec = replace(settings.run_spec(chosen | own), rental=as_it_is, **changes)
+        if not self._all_conns():
+            raise UsageError(f"the job {self.name} has been released")
+        handle.refuse_if_live(self.name)
+        window, directories = self.tasks[0]._window, []
+        if "workdir" not in given:
+            spec = replace(spec, workdir=None)
+            directories = on_all(self._conns, lambda conn: conn.agent.session_directory(window))
+        output = options.get("output")
+        plan = planning.plan(spec, None if output is None else Path(output), directories)
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+        return submit(plan, resume=options.get("resume"), window=window, on_end=self._catch_up)
 
     def _call(
         self, wanted: Call, options: Mapping[str, Any], listener: Listener | None, **changes: Any
     ) -> list[Any]:
-        def launch(command: list[str], parcel: str, options: Mapping[str, Any]) -> Run:
-            job = copy(self)
-            job._changes = {"parcel": parcel, **changes}
-            run = job.launch(command, **options)
-            run._when_over = self._catch_up
-            return run
+        def launch(command: list[str], payload: str, options: Mapping[str, Any]) -> Run:
+            arguments = inspect.signature(self.launch).bind(command, **options).arguments
+            return self._launch(arguments, payload=payload, **changes)
 
-        return on_job.call(self._links, wanted, launch, options, listener)
+        return on_job.call(self._conns, wanted, launch, options, listener)
 
-    def _all_links(self) -> list[Link]:
-        """The job's machines as they are now, with any beyond those that this object uses."""
-        first = self._links[0]
+    def _all_conns(self) -> list[Connection]:
+        """Return all of the job's machines as they are now, even those this object does not use."""
+        first = self._conns[0]
         found = machines.find(self.name, first.cloud.name)
-        return [link for link in found if link.machine.job_id == first.machine.job_id]
+        return [conn for conn in found if conn.machine.job_id == first.machine.job_id]
 
 
 def make_job(
@@ -212,27 +195,27 @@ def make_job(
         raise TypeError(f"make_job() got an unexpected keyword argument {min(unknown)!r}")
     given = settings.arguments(cloud=cloud, hosts=hosts, **rental) | {"machines": wanted}
     provider = registry.get(machines.cloud_of(name, settings.resolve(given).get("cloud")))
-    wish = {"instance_type": instance_type, "image": image_name, "disk_size": disk_size}
-    if provider.name in PAID_CLOUDS:
-        wish = {key: value for key, value in wish.items() if value}
+    asked = {"instance_type": instance_type, "image": image_name, "disk_size": disk_size}
+    if provider.capabilities.provisions:
+        asked = {key: value for key, value in asked.items() if value}
         chosen = settings.resolve(
-            given | settings.arguments(**wish, spot=spot, cloud=provider.name)
+            given | settings.arguments(**asked, spot=spot, cloud=provider.name)
         )
     else:  # Any text will do: it is only kept.
         chosen = settings.resolve(given)
-        chosen |= {"instance_type": (instance_type,) * bool(instance_type), "image": image_name}
+        chosen |= {"instance_type": (instance_type,) if instance_type else (), "image": image_name}
     listed = chosen.get("hosts", ())
     count = len(listed) if listed and num_tasks is None else chosen["machines"]
 
-    def set_up(link: Link) -> None:
+    def set_up(conn: Connection) -> None:
         if not skip_setup:
-            link.call("close_windows")
-            install(link, unix_lines(install_script))
+            conn.agent.close_sessions()
+            install(conn, unix_lines(install_script))
 
-    links = machines.bring_up(
+    conns = machines.bring_up(
         provider, name, Request.of({**chosen, "machines": count}), each=set_up
     )
-    return Job(links, run_name)
+    return Job(conns, run_name)
 
 
 def make_task(
@@ -249,7 +232,7 @@ def make_task(
     hosts: AnyPath | None = None,
     **rental: Unpack[RentalOptions],
 ) -> Task:
-    """The only task of a job with this name."""
+    """Make a job of one machine with this name, or reuse it, and return its task."""
     job = make_job(
         name or _unnamed("task"),
         run_name,
@@ -273,20 +256,16 @@ def get_job(name: str, *, cloud: str | None = None) -> Job:
     return Job(machines.require(name, cloud))
 
 
-def _refuse_sync_under_run(links: Sequence[Link], remote_dir: AnyPath | None) -> None:
-    targets = None if remote_dir is None else [link.path(remote_dir) for link in links]
-    runs.refuse_sync(links[0].machine.job, targets)
+def _refuse_sync_under_run(conns: Sequence[Connection], remote_dir: AnyPath | None) -> None:
+    targets = None if remote_dir is None else [conn.path(remote_dir) for conn in conns]
+    handle.refuse_sync(conns[0].machine.job, targets)
 
 
 _unnamed_counts = {"job": itertools.count(), "task": itertools.count()}
 
 
-def _with_unit(amount: float | str | None, unit: str) -> str | None:
-    return amount if amount is None or isinstance(amount, str) else f"{amount:f}{unit}"
-
-
 def _unnamed(kind: str) -> str:
-    """A name that is the same each time a script is run, so that it finds its machines again."""
+    """Make up a name that is the same each time a script runs, so it finds its machines again."""
     script = os.path.abspath(sys.argv[0])
     digest = hashlib.sha256(os.fsencode(script)).hexdigest()[:5]
     return f"{name_from(Path(script).stem)[:60]}-{kind}-{next(_unnamed_counts[kind])}-{digest}"

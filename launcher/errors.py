@@ -1,6 +1,6 @@
 """What can go wrong, and the exit status that each kind gives."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 
 class GpulaunchError(RuntimeError):
@@ -20,9 +20,19 @@ class UsageError(GpulaunchError, ValueError):
 
 
 class NoSuchJob(UsageError):
+    """No job has this `name`."""
+
     def __init__(self, message: str, *details: str, name: str = "") -> None:
         super().__init__(message, *details)
         self.name = name
+
+
+class UnreadableRecord(GpulaunchError):
+    """A record on the client is damaged, or was written by a later release."""
+
+
+class SupervisorStuck(GpulaunchError):
+    """A run's supervisor hangs, or keeps failing."""
 
 
 class MachineError(GpulaunchError):
@@ -31,6 +41,9 @@ class MachineError(GpulaunchError):
 
 class Unreachable(MachineError):
     """The connection to a machine is down, and may come back."""
+
+
+NO_ANSWER = "NoAnswer"  # The code of a request that never reached the cloud, or got no reply.
 
 
 class CloudError(GpulaunchError):
@@ -78,6 +91,10 @@ class RunCancelled(GpulaunchError):
     exit_status = 130
 
 
+class ReleasedElsewhere(GpulaunchError):
+    """The job was released by a `down` that could not reach its run, as on another computer."""
+
+
 class JobError(GpulaunchError):
     """Something failed on some of a job's tasks. `failures` has the error of each, by index."""
 
@@ -89,20 +106,3 @@ class JobError(GpulaunchError):
 
 def exit_status(error: BaseException) -> int:
     return error.exit_status if isinstance(error, GpulaunchError) else 3
-
-
-def machines_text(indexes: Iterable[int]) -> str:
-    """For example "machine 3" or "machines 0-2, 5"."""
-    ordered = sorted(indexes)
-    return f"machine{'s' * (len(ordered) > 1)} {', '.join(spans(ordered))}"
-
-
-def spans(numbers: Iterable[int]) -> list[str]:
-    """For example ["0-2", "5"]."""
-    found: list[list[int]] = []
-    for number in numbers:
-        if found and found[-1][1] == number - 1:
-            found[-1][1] = number
-        else:
-            found.append([number, number])
-    return [str(low) if low == high else f"{low}-{high}" for low, high in found]

@@ -1,4 +1,4 @@
-"""Doing one thing on all machines at once, and reporting every failure."""
+"""Fan-out: doing one thing on many machines, or for many keys, at once."""
 
 import resource
 import threading
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol, TypeVar
 
-from .errors import CloudError, CommandError, JobError, UsageError, machines_text
+from .errors import CloudError, CommandError, JobError, UsageError
+from .formatting import machines_text
 
 
 class _Indexed(Protocol):
@@ -14,7 +15,13 @@ class _Indexed(Protocol):
     def index(self) -> int: ...
 
 
+class _Losable(_Indexed, Protocol):
+    @property
+    def given_up(self) -> object: ...
+
+
 K = TypeVar("K")
+L = TypeVar("L", bound=_Losable)
 M = TypeVar("M", bound=_Indexed)
 T = TypeVar("T")
 
@@ -22,25 +29,14 @@ _CALLS_AT_ONCE = 10  # The connections that both clouds' SDKs keep.
 
 
 def on_all(members: Sequence[M], action: Callable[[M], T]) -> list[T]:
-    """The results in order. Waits for all, then raises JobError if any failed."""
-    _allow_open_files(len(members))
-    results: dict[int, T] = {}
-    failures: dict[int, Exception] = {}
+    """Act on all machines at once, and return the results in order.
 
-    def act(member: M) -> None:
-        try:
-            results[member.index] = action(member)
-        except Exception as error:
-            failures[member.index] = error
-
-    # Daemon threads, unlike a pool's, do not hold up an interrupted program's exit.
-    threads = [threading.Thread(target=act, args=[member], daemon=True) for member in members]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if not failures:
-        return [results[member.index] for member in members]
+    Waits for all, then raises JobError if any failed.
+    """
+    results, errors = _run_all(members, action)
+    if not errors:
+        return [results[position] for position in range(len(members))]
+    failures = {members[position].index: error for position, error in errors.items()}
     first = failures[min(failures)]
     is_common = not results and {str(error) for error in failures.values()} == {str(first)}
     if is_common and isinstance(first, UsageError):
@@ -48,8 +44,46 @@ def on_all(members: Sequence[M], action: Callable[[M], T]) -> list[T]:
     raise combine(failures) from first
 
 
+def together(members: Sequence[K], action: Callable[[K], object]) -> None:
+    """Act on all at once. Waits for all, then raises the earliest exception as it was."""
+    _, errors = _run_all(members, action)
+    if errors:
+        raise next(iter(errors.values()))
+
+
+def on_live(
+    members: Sequence[L], action: Callable[[L], T], unless: Callable[[], object] | None = None
+) -> dict[L, T]:
+    """Act on machines of which any may be lost meanwhile, and return the others' results.
+
+    A lost one is not waited for, and its failure is ignored. Other failures raise JobError. The
+    waiting also ends as soon as `unless()` is true.
+    """
+    from concurrent.futures import wait
+
+    from .common.threads import in_background
+
+    work = {member: in_background(action, member) for member in members if not member.given_up}
+    while pending := [f for member, f in work.items() if not (f.done() or member.given_up)]:
+        if unless and unless():
+            break
+        wait(pending, 0.05)
+    results, failures = {}, {}
+    for member, future in work.items():
+        if not future.done():
+            continue
+        error = future.exception()
+        if error is None:
+            results[member] = future.result()
+        elif isinstance(error, Exception) and not member.given_up:
+            failures[member.index] = error
+    if failures:
+        raise combine(failures)
+    return results
+
+
 def in_parallel(keys: Sequence[K], ask: Callable[[K], T], tolerant: bool = False) -> dict[K, T]:
-    """For calls to a cloud, a few at a time. All are made, even if one fails.
+    """Make calls to a cloud, a few at a time. All are made, even if one fails.
 
     With `tolerant`, a key for which the cloud refuses is left out.
     """
@@ -70,7 +104,7 @@ def in_parallel(keys: Sequence[K], ask: Callable[[K], T], tolerant: bool = False
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Around work on one machine: its own error is raised, and not a JobError."""
+    """Raise a machine's own error, and not a JobError, from work on that one machine."""
     try:
         yield
     except JobError as error:
@@ -78,7 +112,7 @@ def alone() -> Iterator[None]:
 
 
 def combine(failures: Mapping[int, Exception]) -> JobError:
-    """One error in which machines that failed in the same way are named together."""
+    """Return one error in which machines that failed in the same way are named together."""
     groups: dict[str, list[int]] = {}
     for index, error in sorted(failures.items()):
         # A command's output names its own machine and the time; its first line says what failed.
@@ -88,9 +122,33 @@ def combine(failures: Mapping[int, Exception]) -> JobError:
     return JobError("\n".join(parts), dict(sorted(failures.items())))
 
 
+def _run_all(
+    members: Sequence[K], action: Callable[[K], T]
+) -> tuple[dict[int, T], dict[int, Exception]]:
+    """Return the results and the errors by position, each in the order in which they came."""
+    _allow_open_files(len(members))
+    results: dict[int, T] = {}
+    errors: dict[int, Exception] = {}
+
+    def act(position: int, member: K) -> None:
+        try:
+            results[position] = action(member)
+        except Exception as error:
+            errors[position] = error
+
+    # Daemon threads, unlike a pool's, do not hold up an interrupted program's exit.
+    threads = [threading.Thread(target=act, args=pair, daemon=True) for pair in enumerate(members)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return results, errors
+
+
 def _allow_open_files(machines: int) -> None:
-    """Each connection takes a few, and macOS starts a process with room for only 256."""
-    (soft, hard), wanted = resource.getrlimit(resource.RLIMIT_NOFILE), 128 + 8 * machines
+    """Raise the limit on open files: each connection takes a few, and macOS starts with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 128 + 8 * machines
     if 0 <= soft < wanted:  # No limit is -1 on Linux.
         with suppress(ValueError, OSError):
             resource.setrlimit(

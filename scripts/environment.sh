@@ -37,12 +37,22 @@ compile_source() {
     "$venv/bin/python" -m compileall -q "$root/launcher" "$root/training"
 }
 
+# See tests/speedups/quick_torch_import.py. Outside the tests it is never loaded.
+install_test_speedups() {
+    local packages
+    packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    cp -p "$root/tests/speedups/quick_torch_import.py" "$packages"
+    "$venv/bin/python" -m compileall -q "$packages/quick_torch_import.py"
+    echo 'import os; "LC_GPULAUNCH_TESTS" in os.environ and __import__("quick_torch_import")' \
+        >"$packages/quick_torch_import.pth"
+}
+
 # Installs, where it can, the real programs that tests run against. A test whose program is missing
 # is skipped with the reason, or fails when CI=true.
 prepare_test_programs() {
     local pair missing=()
     for pair in sshd:openssh-server ssh:openssh-client rsync:rsync mpirun:openmpi-bin ip:iproute2 \
-        ps:procps git:git tcsh:tcsh zsh:zsh fish:fish sudo:sudo nft:nftables tmux:tmux \
+        ps:procps git:git tcsh:tcsh zsh:zsh fish:fish sudo:sudo nft:nftables tmux:tmux g++:build-essential \
         rclone:rclone mkfs.ext4:e2fsprogs; do
         PATH=$PATH:/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
     done
@@ -52,9 +62,15 @@ prepare_test_programs() {
             --no-install-recommends "${missing[@]}"; } >/dev/null || echo "That failed" >&2
     fi
     unpack_cloud_init || echo "Could not fetch cloud-init" >&2
+    install_from_conda_forge conda:conda python38:python=3.8 openmpi5:openmpi=5 rclone:rclone \
+        seaweedfs:seaweedfs
+}
+
+# Each argument is NAME:PACKAGE, and gets the environment $venv/tools/NAME.
+install_from_conda_forge() {
+    local pair
     command -v micromamba >/dev/null || return 0
-    for pair in conda:conda python38:python=3.8 openmpi5:openmpi=5 rclone:rclone \
-        seaweedfs:seaweedfs; do
+    for pair in "$@"; do
         [[ -f $venv/tools/${pair%%:*}.done ]] && continue
         echo "Installing ${pair#*:} from conda-forge" >&2
         rm -rf "$venv/tools/${pair%%:*}"
@@ -62,6 +78,17 @@ prepare_test_programs() {
             --prefix "$venv/tools/${pair%%:*}" "${pair#*:}" >/dev/null &&
             touch "$venv/tools/${pair%%:*}.done" || echo "That failed" >&2
     done
+}
+
+# The oldest releases that auto-resume supports. Tests put the folder before the current ones.
+install_oldest_frameworks() {
+    local folder=$venv/tools/oldest-frameworks
+    [[ -f $folder.done ]] && return
+    echo "Installing transformers 4.57 and lightning 2.4" >&2
+    rm -rf "$folder"
+    "$venv/bin/python" -m pip install --quiet --no-deps --target "$folder" 'transformers==4.57.*' \
+        'huggingface_hub==0.36.*' 'tokenizers==0.22.*' 'lightning==2.4.*' >&2 &&
+        touch "$folder.done" || echo "That failed" >&2
 }
 
 # Tests need only its schema validator. Installing the package would enable its boot services.

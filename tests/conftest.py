@@ -1,17 +1,19 @@
 import contextlib
+import gc
 import os
 import shutil
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from gpulaunch.cluster import machines
+from gpulaunch.runs import handle
 from gpulaunch.runs import record as records
-from gpulaunch.runs import run as runs
+from speedups import forking
+from speedups.fork_server import share_aws_models
 from support import CLOUDS, Cli, require
 from testbed import Bed, why_not
 from testbed.aliyun import SimulatedAliyun
@@ -20,6 +22,25 @@ from testbed.cloud import why_no_cloud
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--true-starts",
+        action="store_true",
+        help="start each gpulaunch command as a new Python, and not as a fork (tests/speedups)",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """All that is imported here stays, so the garbage collector need not go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,10 +55,23 @@ def pytest_collection_modifyitems(items):
         cloud = callspec and next((c for c in CLOUDS if c in callspec.id.split("-")), None)
         if cloud and not item.get_closest_marker("each_cloud"):
             pairs.setdefault(item.nodeid.replace(cloud, ""), {})[cloud] = item
-    for name, pair in pairs.items():
+    for pair in pairs.values():
         usual = [item for item in pair.values() if not item.get_closest_marker("full")]
         if len(usual) > 1 and {"cloud", "make_job"} & set(usual[0].fixturenames):
-            pair[CLOUDS[zlib.crc32(name.encode()) % 2]].add_marker(pytest.mark.full)
+            default = _default_cloud(usual[0])
+            for cloud, item in pair.items():
+                if cloud != default:
+                    item.add_marker(pytest.mark.full)
+
+
+def _default_cloud(item):
+    mark = item.get_closest_marker("default_cloud")
+    if mark is None or mark.args[0] not in CLOUDS:
+        raise pytest.UsageError(
+            f"{item.nodeid} runs on every simulated cloud. Mark it `default_cloud(NAME)`, "
+            f"with one of {', '.join(CLOUDS)}, or `each_cloud`, or `full`."
+        )
+    return mark.args[0]
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -48,12 +82,23 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line("\n".join(lines))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def speedups(request):
+    # For quick_torch_import.py. Local machines inherit few variables, but all that start so.
+    os.environ["LC_GPULAUNCH_TESTS"] = "1"
+    if sys.platform != "linux" or request.config.getoption("--true-starts"):
+        yield
+    else:
+        with forking.installed():
+            yield
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """A GPULAUNCH_HOME of the test's own, with an awkward name. Its jobs are released after."""
     path = tmp_path / "My Drive's $HOME"
     for name in list(os.environ):
-        if name.startswith(("GPULAUNCH_", "AWS_", "ALIYUN_", "ALIBABA_CLOUD_")):
+        if name.startswith(("GPULAUNCH_", "AWS_", "ALIYUN_", "ALIBABA", "ALICLOUD_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GPULAUNCH_HOME", str(path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -67,10 +112,10 @@ def home(tmp_path, monkeypatch):
 
 
 def release_all():
-    for name in records.names():
-        runs.cancel_live(name)
-    for links in machines.every_job().values():
-        machines.release(links, forget=True)
+    for name in records.run_names():
+        handle.cancel_live(name)
+    for conns in machines.every_job().values():
+        machines.release(conns, forget=True)
 
 
 @pytest.fixture
@@ -89,6 +134,7 @@ def bed(project, tmp_path, monkeypatch):
 def simulate(bed, home, monkeypatch):
     """`with simulate(SimulatedAws) as cloud`: the SDK leads there. Jobs are released after."""
     require(not why_no_cloud(), why_no_cloud())
+    share_aws_models()
 
     @contextlib.contextmanager
     def running(kind):
@@ -97,6 +143,8 @@ def simulate(bed, home, monkeypatch):
                 monkeypatch.setenv(name, value)
             monkeypatch.setenv("GPULAUNCH_SETTLE_TIMEOUT", "3")
             monkeypatch.setenv("GPULAUNCH_CAPACITY_PAUSE", "1")
+            # Its machines have no GPUs, unless a test calls testbed.cloud.gpus.install.
+            monkeypatch.setenv("GPULAUNCH_ALLOW_MISSING_GPUS", "yes")
             yield cloud
             cloud.before_call.clear()
             cloud.after_call.clear()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from speedups.forking import heed_signals
+
 CLOUDS = ["aws", "aliyun"]  # The simulated ones. Each has a fixture of its name.
 
 AWKWARD_ARGUMENTS = [
@@ -74,16 +76,10 @@ class Cli:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=_heed_signals,
+            preexec_fn=heed_signals,
         )
         self.started.append(process)
         return process
-
-
-def _heed_signals():
-    """A test run in the background, or under nohup, ignores these, and so would its children."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
 
 
 def require(condition, reason):
@@ -122,11 +118,15 @@ def tree(root):
 
 
 def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+    """Wait until `condition()` is true, and return it. Pauses grow with the wait and the cost."""
+    began = time.monotonic()
+    while True:
+        tried = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < began + seconds, "the condition never came true"
+        time.sleep(0.02 + min((now - began) / 50, 0.08) + min(now - tried, 0.2))
 
 
 def processes_with(text):
@@ -138,7 +138,7 @@ def processes_with(text):
 def supervisors_of(run_folder):
     """The processes that hold a run's lock. Others may end, or close files, as we look."""
     lock, holders = os.path.realpath(run_folder / "supervisor.lock"), set()
-    for pid in processes_with("-m gpulaunch.runs "):
+    for pid in processes_with("-m gpulaunch."):
         with suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
@@ -149,7 +149,22 @@ def supervisors_of(run_folder):
 
 def supervisor_of(run_folder):
     """A child that it has just forked looks the same for a moment, so wait until there is one."""
-    return eventually(lambda: len(found := supervisors_of(run_folder)) == 1 and found[0])
+
+    def find_one():
+        found = supervisors_of(run_folder)
+        with suppress(ProcessLookupError):  # Those that lead a session only fork the supervisor.
+            return len(found) == 1 and os.getsid(found[0]) != found[0] and found[0]
+
+    return eventually(find_one)
+
+
+def kill_supervisor(run_folder):
+    """As a reboot does: with the parent that would start it again, if its release has one."""
+    supervisor = supervisor_of(run_folder)
+    parent = int(Path(f"/proc/{supervisor}/stat").read_text().rpartition(")")[2].split()[1])
+    if parent == os.getsid(supervisor):
+        os.kill(parent, signal.SIGKILL)
+    os.kill(supervisor, signal.SIGKILL)
 
 
 def unique_sleep():

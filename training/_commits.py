@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Commit:
+    """A save that the script has declared whole."""
+
     id: str
     sequence: int
 

@@ -11,6 +11,8 @@ from ._errors import InputError
 
 @dataclass(frozen=True)
 class Placement:
+    """This worker's rank among all workers, and among those of its machine."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0

@@ -17,6 +17,8 @@ _VOTES_IN_FLIGHT = 2
 
 
 class Agreed(NamedTuple):
+    """What all workers have agreed to do at this step."""
+
     stop: bool = False
     save: bool = False
 

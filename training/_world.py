@@ -133,7 +133,17 @@ def open_group(
     dist.init_process_group(backend, url, timeout, rank=placement.rank, world_size=placement.size)
 
 
+def refuse_cpu_fallback() -> None:
+    """Raise if the launcher rented this machine for its GPUs, and torch cannot use them."""
+    if os.environ.get("GPULAUNCH_GPUS") and not torch.cuda.is_available():
+        raise TrainingError(
+            f"this machine is rented with GPUs, and torch sees none (torch {torch.__version__})\n"
+            "  To train on the CPU all the same, launch with --allow-missing-gpus."
+        )
+
+
 def claim_device(placement: Placement, backend: str) -> torch.device:
+    refuse_cpu_fallback()
     if not torch.cuda.is_available():
         if backend == "nccl":
             raise InputError("the nccl backend needs a GPU, and torch sees none")

@@ -1,8 +1,8 @@
 """Calls a pickled function as one rank, and stores what it returned or raised.
 
-    python -m gpulaunch_training.call PARCEL
+    python -m gpulaunch_training.call PAYLOAD
 
-PARCEL is a folder; a relative one is in this package. The outcome goes below
+PAYLOAD is a folder; a relative one is in this package. The outcome goes below
 GPULAUNCH_OUTPUT_DIR. This needs no torch, and starts on Python 3.8, to report a version mismatch.
 """
 
@@ -21,9 +21,9 @@ from contextlib import suppress
 from typing import IO, Any
 
 
-def main(parcel: str) -> None:
-    parcel = os.path.join(os.path.dirname(os.path.abspath(__file__)), parcel)
-    with open(os.path.join(parcel, "call.json"), encoding="utf-8") as file:
+def main(payload: str) -> None:
+    payload = os.path.join(os.path.dirname(os.path.abspath(__file__)), payload)
+    with open(os.path.join(payload, "call.json"), encoding="utf-8") as file:
         about = json.load(file)
     if about["size"] and not _take_part(about["size"]):
         return
@@ -33,11 +33,14 @@ def main(parcel: str) -> None:
     if (version := "{}.{}".format(*sys.version_info)) != about["python"]:
         outcome.store({"python": version, "executable": sys.executable})
         sys.exit(f"this is Python {version}, and the function comes from {about['python']}")
-    sys.path.insert(0, os.path.join(parcel, "modules"))
+    # The function may import from the project, which must not hide the standard library.
+    installed = (at for at, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(installed, len(sys.path)), os.getcwd())
+    sys.path.insert(0, os.path.join(payload, "modules"))
     for name, lines in about["sources"].items():
         linecache.cache[name] = (0, None, lines, name)
     try:
-        with open(os.path.join(parcel, "call.pickle"), "rb") as data:
+        with open(os.path.join(payload, "call.pickle"), "rb") as data:
             *_, function, args, kwargs = pickle.load(data)
         result = function(*args, **kwargs)
         outcome.store({}, result if about["every_result"] or not outcome.rank else None)
@@ -59,7 +62,7 @@ def _take_part(size: int) -> bool:
 
 
 def _end_with(parent: int) -> None:
-    """For a worker that has no keeper, should its caller be killed."""
+    """End this worker if its caller is killed, since no command runner would."""
     while os.getppid() == parent:
         time.sleep(1)
     os.killpg(0, signal.SIGKILL)
@@ -104,7 +107,7 @@ class _Outcome:
 
 
 def _dump(value: Any, file: IO[bytes]) -> None:
-    import cloudpickle  # It comes in the parcel.
+    import cloudpickle  # It comes in the payload.
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:

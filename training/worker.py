@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -20,6 +21,9 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any
 
+from . import _git, _rendezvous, _trackers
+from ._stop_awareness import StopAwareness
+
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _POLL_SECONDS = 0.25
 _EVIDENCE_POLLS = 120  # A large process takes long to die after the kernel has chosen it.
@@ -28,15 +32,26 @@ _EVIDENCE_POLLS = 120  # A large process takes long to die after the kernel has 
 def main(argv: list[str]) -> int:
     folder = os.environ.get("GPULAUNCH_LOG_DIR", "")
     if not os.path.isdir(folder):
-        return _shell_status(_run(argv, None)["code"])
+        return _shell_status(_run(argv, None, None)["code"])
     rank = int(os.environ["RANK"])
     stem = os.path.join(folder, f"rank-{rank}")
     _hook_python(stem)
+    stopped_mark = os.environ["GPULAUNCH_STOPPED_MARK"] = f"{stem}.stopped"
+    _raise_file_limit()
+    _rendezvous.note_address()
+    _trackers.name_wandb_run(rank)
+    with suppress(OSError):  # A full disk must not keep the script from starting.
+        _git.answer_rev_parse(f"{stem}.git")
     # The room is taken now, since the disk may be full by the end.
     with open(f"{stem}.part", "wb", buffering=0) as file:
         file.write(b" " * 256)
         with open(f"{stem}.log", "ab", buffering=0) as log:
-            ending = {"rank": rank, **_run(argv, log), "asked": _is_asked(), "time": time.time()}
+            awareness = StopAwareness(stem, argv)
+            ending = {"rank": rank, **_run(argv, log, awareness), "time": time.time()}
+        has_finished = not (ending["code"] or ending["stopped"]) and awareness.is_surely_unaware()
+        ending["asked"] = _is_asked() and not has_finished
+        if os.path.exists(stopped_mark):  # Auto-resume has saved. Its status was for any shell.
+            ending.update(code=0, asked=True)
         file.seek(0)
         file.write(json.dumps(ending).encode())
     os.replace(f"{stem}.part", f"{stem}.exit")
@@ -51,7 +66,15 @@ def _hook_python(stem: str) -> None:
     os.environ["GPULAUNCH_STACKS"] = stem
 
 
-def _run(argv: list[str], log: IO[bytes] | None) -> dict[str, Any]:
+def _raise_file_limit() -> None:
+    """A DataLoader takes a descriptor for each tensor that it shares, and 1,024 are soon gone."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (hard, max(soft, 10_240)):  # macOS refuses its own hard limit.
+        with suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+
+
+def _run(argv: list[str], log: IO[bytes] | None, awareness: StopAwareness | None) -> dict[str, Any]:
     """The command's code (negative for a signal), and what is known of its cause."""
     signals: list[int] = []
 
@@ -71,6 +94,8 @@ def _run(argv: list[str], log: IO[bytes] | None) -> dict[str, Any]:
         message = f"cannot run {argv[0]}: {error.strerror}\n"
         (log or sys.stderr.buffer).write(os.fsencode(message))
         return {"code": 127 if isinstance(error, FileNotFoundError) else 126, "stopped": False}
+    if awareness:
+        threading.Thread(target=awareness.follow, args=[command.pid], daemon=True).start()
     threading.Thread(target=_watch, args=[command, kills], daemon=True).start()
     code = command.wait()
     is_short = _shell_status(code) == 128 + signal.SIGKILL and _memory_kills() > kills[0]

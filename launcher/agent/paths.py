@@ -1,52 +1,62 @@
-"""Keeping what another computer has named inside the folder that it was meant for."""
+"""The names of the files in the agent's folder on a machine.
+
+Command runners and watchdogs of earlier releases read these files, so the names must not change.
+"""
 
 from __future__ import annotations
 
-import errno
 import os
-from contextlib import suppress
+import zlib
+
+from ..common.state_files import load_json, locked, save_json
 
 
-def check(path: str) -> str:
-    """A path below some folder, in its one plain spelling. Empty text is the folder itself."""
-    if "\0" in path or (path and not {"", ".", ".."}.isdisjoint(path.split("/"))):
-        raise OSError(errno.EPERM, "Path leads outside its folder", path)
-    return path
-
-
-def is_file_in(root: str, path: str) -> bool:
-    """Whether it is safe to read: a link that came from a machine may lead anywhere here."""
-    top, real = os.path.realpath(root), os.path.realpath(path)
-    return os.path.commonpath([top, real]) == top and os.path.isfile(real)
-
-
-class Fence:
-    """Makes the folders below `root`, and passes through no link on the way."""
+class AgentPaths:
+    """The paths in the agent's folder, `root`."""
 
     def __init__(self, root: str) -> None:
-        self._root = root
-        self._made: set[str] = set()  # A folder stays one: no file or link can be renamed over it.
+        self.root = root
+        self.runners = os.path.join(root, "keepers")
+        self.commands = os.path.join(root, "commands")
+        self.sessions = os.path.join(root, "windows")
+        self.manifests = os.path.join(root, "manifests")
+        self.boot = os.path.join(root, "boot")  # A random word, new each time the machine starts.
+        self.runs = os.path.join(root, "runs")
+        self.data = os.path.join(root, "data")
+        self.log = os.path.join(root, "keepers.log")  # The stderr of all command runners.
+        self.latest = os.path.join(root, "latest")
+        self.last_attempt = os.path.join(root, "last-attempt")
+        self.written = os.path.join(root, "written")  # What runs wrote in their working folders.
 
-    def admit(self, path: str) -> str:
-        """The full path, whose folder now exists."""
-        folder = os.path.dirname(check(path))
-        if folder not in self._made:
-            if not self._made:
-                os.makedirs(self._root, exist_ok=True)
-                self._made.add("")
-            reached = ""
-            for name in filter(None, folder.split("/")):
-                reached = os.path.join(reached, name)
-                if reached not in self._made:
-                    self._make(reached, path)
-        return os.path.join(self._root, path)
+    def create(self) -> None:
+        for folder in (self.runners, self.commands, self.sessions, self.manifests):
+            os.makedirs(folder, exist_ok=True)
+        with locked(self.boot + ".lock"):
+            if load_json(self.boot) is None:
+                save_json(self.boot, os.urandom(8).hex())
 
-    def _make(self, folder: str, path: str) -> None:
-        full = os.path.join(self._root, folder)
-        with suppress(FileExistsError):
-            os.mkdir(full)
-        if os.path.islink(full):
-            raise OSError(errno.EPERM, f"Path leads through the link {full}", path)
-        if not os.path.isdir(full):
-            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), full)
-        self._made.add(folder)
+    def runner(self, name: str) -> str:
+        """Return the file that a command runner locks while it lives. It holds its process id."""
+        return os.path.join(self.runners, name)
+
+    def command(self, name: str, part: str = "") -> str:
+        """Return a command's folder, or a file in it, such as its request, output or status."""
+        return os.path.join(self.commands, name, part)
+
+    def session(self, number: int, part: str = "") -> str:
+        """Return a shell session's folder, or a file in it, such as its queue or state."""
+        return os.path.join(self.sessions, str(number), part)
+
+    def manifest(self, folder: str) -> str:
+        """Return the file that lists what was last synced into a folder."""
+        return os.path.join(self.manifests, _digest(folder))
+
+    def mark(self, runner: str = "") -> str:
+        """Return what a runner's processes carry in their environment, or all marks' prefix."""
+        return f"{_digest(os.path.realpath(self.root))}/{runner}"
+
+
+def _digest(path: str) -> str:
+    # hashlib would add a tenth to every runner's start, and nobody picks these paths to collide.
+    data = os.fsencode(path)
+    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"

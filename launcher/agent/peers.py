@@ -1,133 +1,139 @@
-"""Requests between the machines of a run, over TLS. Both ends must show the run's certificate."""
+"""The requests that a run's daemons make of each other.
+
+A peer may be of an earlier release, so the verbs and the names of their arguments cannot change.
+Such a peer refuses the later verbs, so whoever sends one must be able to do without it.
+"""
 
 from __future__ import annotations
 
-import os
-import socket
-import threading
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from typing import IO, TYPE_CHECKING, Any, Callable
+from typing import IO, Any, Callable, cast
 
-from . import wire
+from ..common.protocol.checkpoints import Holding, Manifest, ReplicaReport, StagedFiles, Survey
+from . import tls
 
-if TYPE_CHECKING:
-    import ssl
-
-_SILENCE_SECONDS = 20
-_BEAT_SECONDS = 2  # A machine that works on a request says so this often.
-_BLOCK = 1 << 20
-
-Handler = Callable[[str, Any], Any]  # Returns a JSON value, or an open file to send.
-
-
-class Refused(OSError):
-    """The peer was reached, and could not do it."""
-
-
-def contexts(key_file: str) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-    """For a server and for a client. The file holds a key and its certificate."""
-    try:
-        import ssl
-    except ImportError:
-        raise OSError("this Python has no ssl module") from None
-    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    client.check_hostname = False
-    for context in (server, client):
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_cert_chain(key_file)
-        context.load_verify_locations(key_file)
-    return server, client
+# For each verb, the method of `PeerClient` that sends it and of `RunDaemon` that answers it.
+METHODS = {
+    "ping": "ping",
+    "blob": "read_blob",
+    "ship": "upload",
+    "shipped": "note_uploaded",
+    "stop": "ask_to_stop",
+    "survey": "survey",
+    "stage": "stage",
+    "keep": "replicate",
+    "settle": "prune",
+    "seal": "flush",
+    "finale": "note_completion",
+    # The later verbs:
+    "blobs": "read_blobs",
+    "pack": "read_pack",
+    "digest": "digest_blob",
+    "hold": "hold_replicas",
+    "drop": "drop_replicas",
+    "discard": "discard",
+    "holding": "holding",
+}
 
 
-class Peer:
-    """A connection for one thread. It is made on first use, and again after a failure."""
-
-    def __init__(
-        self, context: ssl.SSLContext, place: Any, seconds: float = _SILENCE_SECONDS
-    ) -> None:
-        self._context = context
-        self._place = (place[0], place[1])
-        self._seconds = seconds
-        self._open: tuple[ssl.SSLSocket, IO[bytes]] | None = None
-
-    def ask(self, verb: str, into: IO[bytes] | None = None, **arguments: Any) -> Any:
-        """A file that comes as the answer is written `into` this one."""
-        try:
-            link, stream = self._open = self._open or self._connect()
-            link.sendall(wire.frame({"verb": verb, "arguments": arguments}))
-            while True:
-                header, data = wire.receive(stream)
-                if header:
-                    break
-                if into:
-                    into.write(data)
-        except (OSError, EOFError) as error:
-            self.close()
-            raise OSError(str(error) or "the connection was closed") from None
-        if "error" in header:
-            raise Refused(header["error"])
-        return header["value"]
-
-    def close(self) -> None:
-        for part in self._open or ():
-            part.close()
-        self._open = None
-
-    def _connect(self) -> tuple[ssl.SSLSocket, IO[bytes]]:
-        plain = socket.create_connection(self._place, min(self._seconds, 5))
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        plain.settimeout(self._seconds)
-        link = self._context.wrap_socket(plain)
-        return link, link.makefile("rb")
+def dispatch(daemon: object, verb: str, arguments: dict[str, object]) -> object:
+    """Have the daemon answer a peer's request."""
+    return getattr(daemon, METHODS[verb])(**arguments)
 
 
-def serve(context: ssl.SSLContext, address: str, port: int, handle: Handler) -> int:
-    """Answer in the background. Returns the port, which is chosen here if it is 0."""
-    listener = socket.create_server((address, port), backlog=1024)
+class PeerClient:
+    """One thread's way to a run daemon.
 
-    def accept() -> None:
-        while True:
-            with suppress(OSError):
-                in_background(_converse, context, listener.accept()[0], handle)
+    A method raises `tls.Refused` if the daemon fails, and another OSError if it is not reached.
+    Those that take an `attempt` are refused unless that attempt is running there.
+    """
 
-    in_background(accept)
-    return int(listener.getsockname()[1])
+    def __init__(self, ask: Callable[..., Any], close: Callable[[], None] = lambda: None) -> None:
+        self._ask = ask
+        self.close = close
 
+    @classmethod
+    def over(cls, peer: tls.Peer) -> PeerClient:
+        return cls(peer.ask, peer.close)
 
-def in_background(action: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    future: Future[Any] = Future()
+    @classmethod
+    def within(cls, daemon: object) -> PeerClient:
+        """Return a client for the daemon of this very process, which needs no TLS."""
 
-    def run() -> None:
-        try:
-            future.set_result(action(*arguments))
-        except Exception as error:
-            future.set_exception(error)
+        def ask(verb: str, **arguments: object) -> object:
+            try:
+                return dispatch(daemon, verb, arguments)
+            except Exception as error:
+                raise tls.Refused(str(error)) from None
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+        return cls(ask)
 
+    def ping(self) -> None:
+        self._ask("ping")
 
-def _converse(context: ssl.SSLContext, plain: socket.socket, handle: Handler) -> None:
-    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    plain.settimeout(_SILENCE_SECONDS)
-    with plain, context.wrap_socket(plain, server_side=True) as link, link.makefile("rb") as stream:
-        link.settimeout(30 * _SILENCE_SECONDS)
-        while True:
-            request = wire.receive(stream)[0]
-            work = in_background(handle, request["verb"], request["arguments"])
-            while not wait([work], _BEAT_SECONDS).done:
-                link.sendall(wire.frame({}))
-            error = work.exception()
-            reply = {"error": str(error)} if error else {"value": _send(link, work.result())}
-            link.sendall(wire.frame(reply))
+    def read_blob(self, blob: str, into: IO[bytes]) -> None:
+        self._ask("blob", into, blob=blob)
 
+    def read_blobs(self, sizes: dict[str, int], into: IO[bytes]) -> None:
+        """Fetch small blobs, joined in this order. It is refused if one has another size."""
+        self._ask("blobs", into, sizes=sizes)
 
-def _send(link: ssl.SSLSocket, result: Any) -> Any:
-    if not hasattr(result, "fileno"):
-        return result
-    with result as file:
-        for block in iter(lambda: file.read(_BLOCK), b""):
-            link.sendall(wire.frame({}, block))
-        return os.fstat(file.fileno()).st_size
+    def read_pack(self, pack: str, into: IO[bytes]) -> None:
+        self._ask("pack", into, pack=pack)
+
+    def digest_blob(self, blob: str, is_sample: bool) -> str:
+        """Return the digest of a blob, or of a sample of it."""
+        return str(self._ask("digest", blob=blob, is_sample=is_sample))
+
+    def upload(self, job: str, keys: dict[str, str]) -> bool:
+        """Start to upload these blobs, unless this `job` has. Return whether it is done."""
+        return bool(self._ask("ship", job=job, keys=keys))
+
+    def note_uploaded(self, name: str) -> None:
+        """Say that the checkpoint store has this generation."""
+        self._ask("shipped", name=name)
+
+    def ask_to_stop(self, attempt: int) -> None:
+        self._ask("stop", attempt=attempt)
+
+    def survey(self, attempt: int) -> Survey:
+        return cast(Survey, self._ask("survey", attempt=attempt))
+
+    def stage(self, attempt: int, commit: str | None, is_final: bool, is_lone: bool) -> StagedFiles:
+        """Have it make blobs of a commit's files, or of those that it last surveyed."""
+        how = {"commit": commit, "is_final": is_final, "is_lone": is_lone}
+        return cast(StagedFiles, self._ask("stage", attempt=attempt, **how))
+
+    def replicate(self, attempt: int, manifest: Manifest, holders: list[list[int]]) -> None:
+        """Have it fetch its replicas. `holders` says who holds each machine's files."""
+        self._ask("keep", attempt=attempt, manifest=manifest, holders=holders)
+
+    def hold_replicas(
+        self, attempt: int, manifest: Manifest, holders: list[list[int]]
+    ) -> ReplicaReport:
+        """Like `replicate`, but it holds fewer replicas if its disk is short of room."""
+        return cast(
+            ReplicaReport, self._ask("hold", attempt=attempt, manifest=manifest, holders=holders)
+        )
+
+    def drop_replicas(self, attempt: int) -> None:
+        """Have it drop all other machines' files, to make room for the script's."""
+        self._ask("drop", attempt=attempt)
+
+    def discard(self, attempt: int, pruned: list[str]) -> bool:
+        """Have it delete saves that machine 0 has pruned. Return whether any were its own."""
+        return bool(self._ask("discard", attempt=attempt, pruned=pruned))
+
+    def prune(self, attempt: int, keep: list[str]) -> None:
+        """Say that what it staged is replicated, so that it may drop all other generations."""
+        self._ask("settle", attempt=attempt, keep=keep)
+
+    def flush(self, attempt: int) -> None:
+        """Return when the coordinator has taken and replicated the attempt's last save."""
+        self._ask("seal", attempt=attempt)
+
+    def note_completion(self, attempt: int, needed: list[int], is_done: bool) -> None:
+        self._ask("finale", attempt=attempt, needed=needed, is_done=is_done)
+
+    def holding(self, attempt: int, blobs: list[str]) -> Holding:
+        """Ask which of these blobs it keeps for the client. It answers once its workers end."""
+        return cast(Holding, self._ask("holding", attempt=attempt, blobs=blobs))

@@ -1,4 +1,9 @@
-"""The agent: answers requests on its input and output until the launcher goes away."""
+"""The agent: answers requests on its input and output until the launcher goes away.
+
+A request names its handler: a function of one of the agent's modules, which is imported when it is
+first needed. A handler takes the `AgentPaths` and JSON arguments (and `data`, if bytes came with
+the request). It returns a JSON value, bytes, or a tuple of both. `remote/client.py` describes each.
+"""
 
 from __future__ import annotations
 
@@ -9,62 +14,42 @@ import threading
 import time
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
 
-from . import wire
-from .nursery import open_nursery
-from .shell import PROFILE
-from .state import State, load
-from .title import set_title
+from ..common import wire
+from ..common.protocol.frames import Reply, Request, ShellProfile
+from ..common.state_files import load_json
+from .exec import forkserver, runner, session
+from .exec.shell import PROFILE
+from .paths import AgentPaths
 
-# An operation takes the state and JSON arguments (and `data`, if bytes came with the request). It
-# returns a JSON value, or a tuple of one and bytes. Its module is imported when it is first needed.
-_MODULES = {
-    "commands": "close_windows directory enter errors expire is_connected latest login_file run "
-    "spawn status stop submit wait",
-    "folders": "abandon claim_folder digests kinds make_folders make_pipe matches read "
-    "read_pieces remove scan write write_pieces",
-    "disks": "are_mounted has_local_disks",
-    "errands": "errand start_errand",
-    "staging": "clear_staged",
-    "mirror": "differences disturbed mirror",
-    "results": "changes remember results",
-    "keys": "authorize host_keys make_key",
-    "lent": "lend_lines",
-    "health": "autopsy gpu_use health knock open_door",
-    "stacks": "newest_change stacks",
-    "logs": "follow",
-    "machine": "clock free_port halt is_listening wipe",
-    "attempts": "begin can_reach close_attempt close_run end_work give_notice news "
-    "open_run seal set_aside set_deadline wipe_run",
-    "restoring": "gather inventory lend manifest restore",
-    "relay": "relay_close relay_connect relay_feed relay_open",
-}
-_OPERATIONS = {name: module for module, names in _MODULES.items() for name in names.split()}
 _LAST_REQUESTS_SECONDS = 30
+_TITLE = b"gpulaunchd"
+_ARGUMENTS = slice(45, 47)  # Where they start and end, among the fields after the name in `stat`.
 
 
-def serve(root: str, profile: dict[str, Any], compress: bool, heartbeat: float) -> None:
-    set_title()
-    state = State(root)
-    state.create()
-    boot = load(state.boot)
+def serve(root: str, profile: ShellProfile, compress: bool, heartbeat: float) -> None:
+    """Answer requests, each in a thread, and send a heartbeat every `heartbeat` seconds."""
+    _set_title()
+    agent_dir = AgentPaths(root)
+    agent_dir.create()
+    boot = load_json(agent_dir.boot)
     os.environ[PROFILE] = json.dumps(profile)
-    open_nursery(state)
+    mains = {"script": runner.run_script, "session": session.main, "daemon": _run_daemon}
+    forkserver.start_fork_server(agent_dir, mains)
     sending = threading.Lock()
 
-    def send(header: dict[str, Any], data: bytes = b"") -> None:
+    def send(header: Reply, data: bytes = b"") -> None:
         frame = memoryview(wire.frame(header, data, compress))
         with sending, suppress(OSError):
             while frame:
                 frame = frame[os.write(sys.stdout.fileno(), frame) :]
 
-    def answer(request: dict[str, Any], data: bytes) -> None:
-        reply, data = _perform(state, request, data)
+    def answer(request: Request, data: bytes) -> None:
+        reply, data = _perform(agent_dir, request, data)
         try:
-            send({"id": request["id"], **reply}, data)
+            send({**reply, "id": request["id"]}, data)
         except OSError as error:  # It is too large for a frame.
-            send({"id": request["id"], **_os_error(error)})
+            send({**_os_error(error), "id": request["id"]})
 
     def beat() -> None:
         while True:
@@ -77,31 +62,61 @@ def serve(root: str, profile: dict[str, Any], compress: bool, heartbeat: float) 
     with suppress(EOFError, OSError):
         while True:
             request = wire.receive(sys.stdin.buffer)
-            if load(state.boot) != boot:  # It was stopped or released over another connection.
-                break
+            if load_json(agent_dir.boot) != boot:
+                break  # The machine was stopped or released over another connection.
             answering = [thread for thread in answering if thread.is_alive()]
             answering.append(threading.Thread(target=answer, args=request, daemon=True))
             answering[-1].start()
     for thread in answering:
         thread.join(_LAST_REQUESTS_SECONDS)
-    if folders := sys.modules.get(f"{__package__}.folders"):
-        folders.drop_partial()
+    if filesystem := sys.modules.get(f"{__package__}.files.filesystem"):
+        filesystem.drop_partial()
 
 
-def _perform(state: State, request: dict[str, Any], data: bytes) -> tuple[dict[str, Any], bytes]:
-    arguments = dict(request["arguments"], **({"data": data} if data else {}))
+def _perform(agent_dir: AgentPaths, request: Request, data: bytes) -> tuple[Reply, bytes]:
+    module, _, function = request["operation"].rpartition(".")
+    arguments = dict(request["arguments"], data=data) if data else request["arguments"]
     try:
-        module = import_module(f".{_OPERATIONS[request['operation']]}", __package__)
-        result = getattr(module, request["operation"])(state, **arguments)
+        handler = getattr(import_module(f".{module}", __package__), function)
+        result = handler(agent_dir, **arguments)
     except OSError as error:
         return _os_error(error), b""
     except Exception:
         import traceback
 
-        return {"fault": traceback.format_exc()}, b""
-    value, data = result if isinstance(result, tuple) else (result, b"")
-    return {"value": value}, data
+        return {"traceback": traceback.format_exc()}, b""
+    if isinstance(result, bytes):
+        return {"has_data": True}, result
+    if type(result) is tuple:
+        return {"value": result[0], "has_data": True}, result[1]
+    return {"value": result}, b""
 
 
-def _os_error(error: OSError) -> dict[str, Any]:
-    return {"os_error": [error.errno, error.strerror or str(error), error.filename]}
+def _os_error(error: OSError) -> Reply:
+    return {"os_error": (error.errno, error.strerror or str(error), error.filename)}
+
+
+def _run_daemon(command_runner: runner.CommandRunner, root: str) -> None:
+    # Imported only now, so that TLS and HTTP do not slow down every agent's start.
+    from .run import daemon
+
+    daemon.main(command_runner, root)
+
+
+def _set_title() -> None:
+    """Rename this process and its forks in the process list. Linux only.
+
+    People clear a machine of stale workers with `killall python3` or `pkill -f python`. Under the
+    interpreter's name, that would also end the runner of the very shell that runs the command.
+    The last argument stays, since others know the agent by it.
+    """
+    with suppress(OSError, ValueError):
+        with open("/proc/self/comm", "wb") as file:
+            file.write(_TITLE)
+        with open("/proc/self/stat", "rb") as file:
+            start, end = map(int, file.read().rpartition(b")")[2].split()[_ARGUMENTS])
+        last = b"\0" + os.fsencode(sys.argv[-1]) + b"\0"
+        if (room := end - start - len(last)) >= len(_TITLE):
+            with open("/proc/self/mem", "r+b", buffering=0) as memory:
+                memory.seek(start)
+                memory.write(_TITLE.ljust(room) + last)

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..agent.files import FOLDER, scan
+from ..common.file_tree import FOLDER, scan
 from ..remote.selection import select
 
 # Sent although they are installed: the machines need not have them. Both are pure Python.
@@ -26,9 +26,9 @@ def copy(imports: Iterable[str], target: Path) -> None:
     todo, seen = {"cloudpickle", *map(_top, imports), *loaded}, set(_NEVER)
     while todo := todo - seen:
         seen.add(name := todo.pop())
-        for path, place in _files(name):
-            (target / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, target / place)
+        for path, relative in _files(name):
+            (target / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target / relative)
             if path.suffix == ".py" and name not in _LIBRARIES:
                 todo.update(map(_top, _imports(path)))
 

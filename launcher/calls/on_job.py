@@ -8,36 +8,39 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster import machines
-from ..cluster.link import Link
+from ..cluster.connection import Connection
 from ..errors import CommandError, GpulaunchError
 from ..parallel import on_all
 from ..plan import build
+from ..runs.handle import Run
 from ..runs.journal import WORKER, Output
-from ..runs.run import Run
-from ..runs.snapshot import PARCELS
+from ..runs.snapshot import PAYLOADS
 from ..spec import settings
-from . import outcomes, parcel
-from .parcel import Call
+from . import outcomes, payload
+from .payload import Call
 
 # Takes a worker's label, and lines that it has printed.
 Listener = Callable[[str, Sequence[str]], None]
 
 
 def call(
-    links: Sequence[Link],
+    conns: Sequence[Connection],
     wanted: Call,
     launch: Callable[[list[str], str, Mapping[str, Any]], Run],
     options: Mapping[str, Any],
     listener: Listener | None,
 ) -> list[Any]:
-    """`launch` starts a run on these machines, from a command, a parcel and `options`."""
+    """Call the function on every rank of these machines, and return the results in rank order.
+
+    `launch` starts the run, given its command, the payload's folder and `options`.
+    """
     chosen = settings.resolve(
         settings.arguments(**{k: options.get(k) for k in ("launcher", "nproc_per_node", "secret")})
     )
-    launcher = chosen.get("launcher") or _plainest_launcher(links, chosen.get("nproc_per_node"))
+    launcher = chosen.get("launcher") or _plainest_launcher(conns, chosen.get("nproc_per_node"))
     with tempfile.TemporaryDirectory(prefix="gpulaunch-call-") as folder:
-        parcel.pack(wanted, Path(folder))
-        command = ["python", "-m", parcel.WORKER, f"{PARCELS}/{Path(folder).name}"]
+        payload.pack(wanted, Path(folder))
+        command = ["python", "-m", payload.WORKER, f"{PAYLOADS}/{Path(folder).name}"]
         run = launch(command, folder, {**options, "launcher": launcher})
     try:
         _wait(run, listener)
@@ -46,13 +49,13 @@ def call(
             raise cause from None
         raise
     finally:
-        _remove_parcels(run)
+        _remove_payloads(run)
     return outcomes.results(run.output / "outputs")
 
 
-def _plainest_launcher(links: Sequence[Link], nproc_per_node: int | None) -> str:
+def _plainest_launcher(conns: Sequence[Connection], nproc_per_node: int | None) -> str:
     """One worker a machine needs no torchrun, and so no torch."""
-    workers = build.worker_counts("torchrun", nproc_per_node, [link.facts for link in links])
+    workers = build.worker_counts("torchrun", nproc_per_node, [conn.facts for conn in conns])
     return "none" if set(workers) == {1} else "torchrun"
 
 
@@ -62,17 +65,17 @@ def _wait(run: Run, listener: Listener | None) -> None:
             if listener and isinstance(event, Output):
                 listener(event.source.label, event.lines)
     except KeyboardInterrupt:
-        run.cancel()  # Nobody is left to take the results.
+        run.cancel(now=True)  # Nobody is left to take the results.
         raise
     run.wait()
 
 
-def _remove_parcels(run: Run) -> None:
+def _remove_payloads(run: Run) -> None:
     """What a closure holds may be large, or secret. The next run would remove it too."""
 
-    def remove(link: Link) -> None:
-        with closing(link):
-            link.call("remove", paths=[f"{link.facts.library}/gpulaunch_training/{PARCELS}"])
+    def remove(conn: Connection) -> None:
+        with closing(conn):
+            conn.agent.remove([f"{conn.facts.library}/gpulaunch_training/{PAYLOADS}"])
 
     if run._files.load().is_over:
         with suppress(GpulaunchError):

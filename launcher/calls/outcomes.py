@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..agent.paths import is_file_in
+from ..common.confinement import is_file_in
+from ..common.masking import SHORTEST_SECRET
 from ..errors import CommandError, GpulaunchError, UsageError
-from .parcel import PYTHON
-
-_SHORTEST_SECRET = 4
+from .payload import PYTHON
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class _Outcome:
 
 
 def results(folder: Path) -> list[Any]:
-    """In rank order, from the last attempt."""
+    """Return what each rank of the last attempt returned, in rank order."""
     found = {outcome.rank: outcome for outcome in _last_attempt(folder) if not outcome.traceback}
     size = max((outcome.size for outcome in found.values()), default=1)
     if missing := [rank for rank in range(size) if rank not in found]:
@@ -47,7 +46,7 @@ def results(folder: Path) -> list[Any]:
 
 
 def cause(folder: Path, rank: int | None, secrets: Sequence[str] = ()) -> Exception | None:
-    """Why the call failed, if the rank that failed first could say. `secrets` are names."""
+    """Return why the call failed, if the rank that failed first could say. `secrets` are names."""
     found = _last_attempt(folder)
     if other := next((outcome for outcome in found if outcome.python), None):
         return UsageError(
@@ -68,7 +67,8 @@ def cause(folder: Path, rank: int | None, secrets: Sequence[str] = ()) -> Except
 def _exception(outcome: _Outcome, secrets: Sequence[str]) -> Exception:
     text = outcome.traceback.rstrip()
     for value in (os.environ.get(name, "") for name in secrets):
-        text = text.replace(value, "***") if len(value) >= _SHORTEST_SECRET else text
+        if len(value) >= SHORTEST_SECRET:
+            text = text.replace(value, "***")
     try:
         error = outcome.load()
     except Exception:

@@ -1,4 +1,4 @@
-"""cloudpickle, taking notes."""
+"""The pickler for calls. It is apart so that only a call pays for importing cloudpickle."""
 
 import dis
 import linecache
@@ -11,7 +11,7 @@ import cloudpickle
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes the modules that the pickle will import, and the source of code that goes by value."""
+    """A pickler that notes the modules to send along, and the source of code sent by value."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)

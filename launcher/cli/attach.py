@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import click
 
-from ..runs import run as runs
+from ..runs.handle import Run, raise_for
 from ..runs.journal import SETUP, WORKER, Source
-from ..runs.run import Run
-from . import console, report
-from .view import View
+from . import console
+from .views import summary
+from .views.output import View
 
 _QUESTION = "\nDetach and leave the run going, cancel it, or keep watching? [d/c/W] "
 
@@ -20,8 +20,11 @@ class _Detached(Exception):
     pass
 
 
-def attach(run: Run, as_json: bool) -> None:
-    """Follow a run to its end, and end as it did. Ctrl-C offers to detach or to cancel."""
+def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
+    """Follow a run to its end, and end as it did. Ctrl-C offers to detach or to cancel.
+
+    With `recent`, most of a long run's earlier output is left out.
+    """
 
     def is_shown(source: Source) -> bool:
         return source.kind == WORKER or (source.kind == SETUP and source.machine == 0)
@@ -37,25 +40,26 @@ def attach(run: Run, as_json: bool) -> None:
     view = _view(run, as_json)
     try:
         with _interrupts(on_interrupt) as heed_interrupt:
-            view.show(run._events(is_shown, attend))
+            view.show(run._events(is_shown, attend, recent=recent))
     except _Detached:
-        detached(run, as_json, f"Run {run.number} goes on.")
+        report_detached(run, as_json, f"Run {run.number} goes on.")
         return
     record = run._files.load()
-    report.ending(record, as_json)
-    runs.raise_for(record)
+    summary.ending(record, as_json)
+    raise_for(record)
 
 
-def detached(run: Run, as_json: bool, opening: str) -> None:
+def report_detached(run: Run, as_json: bool, opening: str) -> None:
+    """Say that the run goes on without this terminal."""
     if as_json:
-        console.as_json(report.run_json(run._files.load()))
+        console.as_json(summary.run_json(run._files.load()))
     else:
         console.result(f"{opening} Follow it with: gpulaunch attach {run.name}")
 
 
 def _view(run: Run, as_json: bool) -> View:
     if sys.stdout.isatty() and not as_json:
-        from . import live
+        from .views import live
 
         if live.is_possible():
             return live.LiveView(run._files)
@@ -63,7 +67,7 @@ def _view(run: Run, as_json: bool) -> View:
 
 
 def _on_interrupt(run: Run) -> bool:
-    """Returns whether the next Ctrl-C should be met in the same way."""
+    """Detach, cancel or go on. Returns whether the next Ctrl-C should be met in the same way."""
     answer = _ask() if console.can_ask() else "c"
     if answer == "d":
         raise _Detached
@@ -84,7 +88,7 @@ def _ask() -> str:
 
 @contextmanager
 def _interrupts(action: Callable[[], bool]) -> Iterator[Callable[[], None]]:
-    """Ctrl-C is only noted. The function that is given out calls `action` for it."""
+    """Only note a Ctrl-C, and yield a function that calls `action` if there has been one."""
     is_pending = False
 
     def note(*_: object) -> None:

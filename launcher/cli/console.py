@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from ..cluster.lines import printable
 from ..errors import UsageError
+from ..lines import printable
 
 
 def result(text: str) -> None:
@@ -28,6 +28,14 @@ def as_json(value: Any) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
 
+def report(is_json: bool, value: Any, text: str) -> None:
+    """Print a command's result: `value` with --json, and else `text`."""
+    if is_json:
+        as_json(value)
+    else:
+        result(text)
+
+
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
@@ -40,7 +48,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def interrupt_on_end() -> None:
-    """From now on, being told to end or losing the terminal counts as Ctrl-C."""
+    """Count being told to end, or losing the terminal, as Ctrl-C from here on."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # Not under nohup.
             signal.signal(number, signal.default_int_handler)
@@ -59,5 +67,19 @@ def confirm(problem: str, details: Sequence[str], question: str, yes: bool) -> N
         click.confirm(question, abort=True, err=True)
 
 
-def some(lines: Sequence[str], most: int = 10) -> list[str]:
-    return [*lines[:most], *([f"... and {len(lines) - most:,} more"] if lines[most:] else [])]
+def confirm_cost(cloud: str, cost: Sequence[str], yes: bool) -> None:
+    """Show the price and the limits, and go on only with consent. No lines means no cost."""
+    if not cost:
+        return
+    if not yes and not can_ask():
+        problem = f"this would rent machines on {cloud}, and there is no terminal to ask at"
+        raise UsageError(problem, *cost, "To go ahead, pass --yes.")
+    say("\n  ".join([f"Renting on {cloud}:", *cost]))
+    if not yes:
+        click.confirm("Go ahead?", abort=True, err=True)
+
+
+def abridged(lines: Sequence[str], most: int = 10) -> list[str]:
+    if len(lines) <= most:
+        return list(lines)
+    return [*lines[:most], f"... and {len(lines) - most:,} more"]

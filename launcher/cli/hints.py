@@ -15,16 +15,17 @@ _VERBS = {
 }
 
 
-def command(word: str, commands: Collection[str]) -> str | None:
+def command_like(word: str, commands: Collection[str]) -> str | None:
     return _VERBS.get(word) or _nearest(word, commands)
 
 
 def about_job(error: NoSuchJob) -> UsageError:
-    """A job's runs outlive it, and `status` and `ls --all` still show its name."""
+    """Add a hint to the error. A job's runs outlive it, and `status` still shows its name."""
     from ..cluster import machines
-    from ..runs import record as records
+    from ..runs.record import run_names
 
-    name, ended = error.name, records.names()
+    name = error.name
+    ended = run_names()
     problem = str(error).split("\n")[0]
     if name in ended:
         return UsageError(

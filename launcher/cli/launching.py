@@ -1,41 +1,34 @@
-"""What `run` and `imagenet` share: from a spec to a dry run, or to a run that is followed."""
+"""What the commands that make machines share: choosing the cloud, dry runs and consent."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..clouds import registry
-from ..clouds.rented import images
+from ..clouds.base import Preview
 from ..cluster import machines
 from ..errors import UsageError
 from ..plan import needs
-from ..runs import planning, resuming
-from ..runs import run as runs
+from ..runs import planning, worst_case
+from ..runs.submit import submit
 from ..spec import recipes
-from ..spec.rental import PAID_CLOUDS
 from ..spec.run import RunSpec
 from ..spec.settings import Settings
-from . import consent, console
-from .attach import attach, detached
-from .dry_run import plan_text
+from . import console
+from .attach import follow_run, report_detached
+from .views.dry_run import plan_text
 
-NO_CLOUD = (
+_NO_CLOUD = (
     "No cloud was named, so the machines are local: folders and processes on this computer. "
     "Choose one with --cloud or --hosts."
 )
 
 _FOR_RENTING = (
-    "gpus",
-    "instance_type",
-    "image",
-    "region",
-    "zone",
-    "role",
-    "max_cost",
-    "volumes",
-    "shared_fs",
+    *("gpus", "instance_type", "image", "region", "zone"),
+    *("role", "max_cost", "volumes", "shared_fs"),
 )
 
 
@@ -62,17 +55,27 @@ class Switches:
 
 
 def choose_cloud(name: str, settings: Settings, online: bool = True) -> list[str]:
-    """Settle the job's cloud in `settings`. Returns what to tell the user of that."""
+    """Put the job's cloud in `settings`. Returns what to tell the user of that."""
     named = settings.get("cloud")
     settings["cloud"] = cloud = machines.cloud_of(name, named, online=online)
-    notes = [NO_CLOUD] if not named and cloud == "local" else []
+    notes = [_NO_CLOUD] if not named and cloud == registry.DEFAULT else []
     unused = [key for key in _FOR_RENTING if key in settings]
-    if unused and cloud not in PAID_CLOUDS:
+    if unused and not registry.capabilities(cloud).provisions:
         notes.append(f"The {cloud} cloud rents nothing, so it ignores {', '.join(unused)}.")
     return notes
 
 
+def describe(name: str, seen: Preview, too_late: Collection[str]) -> None:
+    """Show a cloud's notes. Warn of limits in `too_late`, the flags for a job that exists."""
+    for note in seen.notes:
+        console.say(note)
+    if {"max_time", "max_cost", "idle_timeout"}.intersection(too_late):
+        advice = f"To change them: gpulaunch extend {name}"
+        console.warn(f"{name} exists, and keeps its limits. {advice}")
+
+
 def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
+    """Show the dry run, or submit the run and follow it. `opening` has notes for the user."""
     plan = planning.plan(spec, switches.output, online=not switches.dry_run)
     no_torch = _torch_warnings(plan)
     if switches.dry_run:
@@ -81,41 +84,47 @@ def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
         else:
             print(plan_text(plan, [*opening, *no_torch]), end="")
         return
-    spec, resume_from = _resume_from(plan.spec, switches)
-    recipes.check_evaluation(spec, is_resumed=bool(resume_from or spec.resumes_remotely))
-    plan = replace(plan, spec=spec)
-    planning.check_ready(plan)
-    awake = ["Replacing a lost machine needs this computer awake."] * spec.rental.spot
-    cost = plan.preview.cost
-    consent.agree(spec.cloud, cost and [*cost, *awake, *no_torch], switches.yes)
-    run = runs.start(plan, keep=switches.keep, resume_from=resume_from)
+
+    shown: list[str] = []  # The warnings that came with the question.
+
+    def approve(plan: planning.Plan) -> None:
+        is_resumed = bool(plan.resume_from or plan.spec.resumes_remotely)
+        recipes.check_evaluation(plan.spec, is_resumed=is_resumed)
+        if cost := list(plan.preview.cost):
+            at_risk = worst_case.warnings(plan.spec, plan.is_new_job)
+            cost += [*plan.worst_case, *(f"Warning: {warning}" for warning in at_risk)]
+            shown.extend(at_risk)
+            console.confirm_cost(spec.cloud, [*cost, *no_torch], switches.yes)
+
+    run = submit(
+        plan,
+        resume=switches.resume if switches.resume or switches.fresh else None,
+        ask_to_resume=_ask_to_resume if console.can_ask() and not switches.yes else None,
+        approve=approve,
+        keep=switches.keep,
+    )
     for note in [*opening, *plan.notes]:
         console.say(note)
     for warning in plan.warnings:
-        console.warn(warning)
+        if warning not in shown:
+            console.warn(warning)
     if switches.detach:
-        detached(run, switches.as_json, f"Started run {run.number}.")
+        report_detached(run, switches.as_json, f"Started run {run.number}.")
     else:
-        attach(run, switches.as_json)
+        follow_run(run, switches.as_json)
 
 
 def _torch_warnings(plan: planning.Plan) -> list[str]:
-    """The machines would say so too, but only once they have been paid for."""
+    """Warn of an image without torch. The machines would too, but only once they are paid for."""
     spec = plan.spec
-    may_bring_it = spec.setup or spec.conda_env or spec.venv or not plan.is_new_job
-    if spec.cloud not in PAID_CLOUDS or may_bring_it or "torch" not in needs.modules(spec):
+    may_bring_it = spec.may_install or not plan.is_new_job
+    if spec.cloud not in registry.ACCOUNTS or may_bring_it or "torch" not in needs.modules(spec):
         return []
-    image = images.entry(registry.rented(spec.cloud).service, spec.rental.image)
+    image = registry.account(spec.cloud).image(spec.rental.image)
     advice = "Install it with --setup or --conda-env FILE, or choose another --image."
-    return [f"warning: the image {image.name} has no torch. {advice}"] * image.lacks_torch
+    return [f"warning: the image {image.name} has no torch. {advice}"] if image.lacks_torch else []
 
 
-def _resume_from(spec: RunSpec, switches: Switches) -> tuple[RunSpec, Path | None]:
-    choice = True if switches.resume else False if switches.fresh else None
-    try:
-        return resuming.choose(spec, choice)
-    except resuming.Unfinished as unfinished:
-        if not console.can_ask() or switches.yes:
-            raise
-        console.say(str(unfinished).split("\n")[0])
-        return resuming.choose(spec, click.confirm("Resume it?", True, err=True))
+def _ask_to_resume(problem: str) -> bool:
+    console.say(problem)
+    return click.confirm("Resume it?", True, err=True)

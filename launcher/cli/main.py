@@ -19,8 +19,9 @@ _COMMANDS = {
     "up": ("machines", "Make machines, and keep them until `down`."),
     "ls": ("status", "List the jobs."),
     "status": ("status", "Show a job's machines and its last run."),
-    "cost": ("wallet", "Show what jobs and runs have cost."),
-    "extend": ("wallet", "Move a job's limits on time, cost and idleness."),
+    "runs": ("runs", "List past and present runs."),
+    "cost": ("cost", "Show what jobs and runs have cost."),
+    "extend": ("cost", "Move a job's limits on time, cost and idleness."),
     "logs": ("logs", "Show a run's output."),
     "attach": ("logs", "Follow a run to its end."),
     "cancel": ("logs", "End a job's run, and collect its results."),
@@ -33,14 +34,15 @@ _COMMANDS = {
     "ssh": ("login", "Open a shell on a machine."),
     "ssh-config": ("login", "Print ssh settings for a job's machines."),
     "tensorboard": ("login", "Show a run's TensorBoard here."),
+    "allow": ("allow", "Let another address reach a job's machines."),
     "stop": ("machines", "Stop a job's machines, and keep their files."),
     "start": ("machines", "Start a job's stopped machines."),
     "down": ("machines", "Release a job's machines for good."),
     "volumes": ("volumes", "List, make and delete data disks and shared file systems."),
     "python": ("python", "Run an ncluster, FastGPU or HorovodRunner script."),
     "gc": ("gc", "Find and delete what jobs have left in the clouds."),
-    "offers": ("market", "List the clouds' machines by price."),
-    "images": ("market", "List the images that have names."),
+    "offers": ("offers", "List the clouds' machines by price."),
+    "images": ("offers", "List the images that have names."),
     "doctor": ("doctor", "Check credentials, permissions and quotas."),
     "schema": ("schema", "Print the JSON Schema of job files."),
     "completion": ("completion", "Print a shell's completion script."),
@@ -57,7 +59,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = import_module(f".{_COMMANDS[cmd_name][0]}", __package__)
+        module = import_module(f".commands.{_COMMANDS[cmd_name][0]}", __package__)
         commands = (item for item in vars(module).values() if isinstance(item, click.Command))
         return next(command for command in commands if command.name == cmd_name)
 
@@ -67,7 +69,7 @@ class _Commands(click.Group):
         if args[0] not in _COMMANDS and not ctx.resilient_parsing:
             from . import hints
 
-            if close := hints.command(args[0], _COMMANDS):
+            if close := hints.command_like(args[0], _COMMANDS):
                 ctx.fail(f"No such command {args[0]!r}. Did you mean {close!r}?")
         return super().resolve_command(ctx, args)
 
@@ -133,7 +135,7 @@ def _run() -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    from ..cluster.lines import printable
+    from ..lines import printable
 
     message = printable(message)  # It may hold a name that a machine chose.
     print(message if status == _INTERRUPTED else f"error: {message}", file=sys.stderr)

@@ -1,19 +1,51 @@
-"""Options that several commands share. Their values are parsed in `spec`, like a job file's."""
+"""Options that several commands share, the settings' flags, and help with headings.
 
-from collections.abc import Callable, Mapping, Sequence
+The flags' values are parsed in `spec`, like a job file's.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from ..cluster import machines
-from ..cluster.link import Link
-from ..errors import UsageError, machines_text
-from ..runs import record as records
+from ..cluster.connection import Connection
+from ..errors import UsageError
+from ..formatting import machines_text
+from ..runs.record import run_names
+from ..spec import kinds, table
 from ..spec.document import Value
-from ..spec.run import LAUNCHERS, NCCL_PRESETS
-from ..spec.settings import CLOUDS
-from .sections import F, Section, Sectioned
+from ..spec.settings import SYNONYMS, TABLE
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+HelpRow = tuple[str, str]  # An option's form, and its help.
+
+
+class _SettingOption(click.Option):
+    def __init__(self, *arguments: Any, section: str, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.section = section
+
+
+class Sectioned(click.Command):
+    """A command with the settings' flags, which its help shows under their sections."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Answer another launcher's word for a setting with ours, as in a job file."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            key = SYNONYMS.get(error.option_name.lstrip("-").replace("-", "_"))
+            if meant := [option.opts[0] for option in self.params if option.name == key]:
+                ctx.fail(f"No such option {error.option_name!r}. Did you mean {meant[0]!r}?")
+            raise
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section, rows in by_section(self.get_params(ctx), ctx).items():
+            with formatter.section(section):
+                formatter.write_dl(rows, col_max=27)
 
 
 class WithTail(Sectioned):
@@ -24,13 +56,22 @@ class WithTail(Sectioned):
         try:
             rest = super().parse_args(ctx, args[:cut])
         except click.UsageError as error:
-            is_stray = isinstance(error, click.NoSuchOption) or "extra argument" in error.message
-            if is_stray and cut == len(args):
+            is_extra = isinstance(error, click.NoSuchOption) or "extra argument" in error.message
+            if is_extra and cut == len(args):
                 hint = "What is meant for the command goes after a --."
                 raise click.UsageError(f"{error.format_message()}\n  {hint}", ctx) from None
             raise
         ctx.params["tail"] = args[cut + 1 :]
         return rest
+
+
+def by_section(params: Iterable[click.Parameter], ctx: click.Context) -> dict[str, list[HelpRow]]:
+    """Group the options' help by section, with the command's own first."""
+    found: dict[str, list[HelpRow]] = {table.OWN: []}
+    for parameter in params:
+        if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+            found.setdefault(getattr(parameter, "section", table.OWN), []).append(row)
+    return found
 
 
 def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -42,7 +83,26 @@ def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-_files = click.Path().shell_complete
+def settings_flags(*names: str) -> Callable[[F], F]:
+    """Give a command the flags of these rows of the settings table."""
+    return _all(*(_flag(name, TABLE[name]) for name in names))
+
+
+def _flags_under(*sections: str) -> Callable[[F], F]:
+    return settings_flags(*(name for name, row in TABLE.items() if row.section in sections))
+
+
+def _flag(name: str, row: table.Setting) -> Callable[[F], F]:
+    """Make a flag that has no value unless it is given, so that a job file can set it."""
+    word = name.replace("_", "-")
+    how: dict[str, Any] = {"metavar": row.metavar, "multiple": row.kind.adds_up}
+    if row.kind is kinds.SWITCH:
+        how = {"is_flag": True, "default": None}
+    if row.metavar == "FILE":
+        how["shell_complete"] = click.Path().shell_complete
+    forms = f"--{word}/--no-{word}" if row.negatable else f"--{word}"
+    return click.option(forms, cls=_SettingOption, section=row.section, help=row.help, **how)
+
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 yes = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
@@ -51,157 +111,19 @@ machine = click.option("--machine", type=int, metavar="I", help="Only this machi
 
 
 def job_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    return sorted(
-        name
-        for name in {*machines.every_job(online=False), *records.names()}
-        if name.startswith(start)
-    )
+    """Complete a job's name in the shell."""
+    known = {*machines.every_job(online=False), *run_names()}
+    return sorted(name for name in known if name.startswith(start))
 
 
 job = click.argument("name", shell_complete=job_names)
 
-_where = Section("Where")
-_kind = Section("What to rent")
-_machine = Section("Rented machines")
-_network = Section("Their network")
-_limits = Section("Limits")
-_code = Section("Environment")
-_data = Section("Data and results")
-_workers = Section("Workers")
-_recovery = Section("Recovery")
-
-where = _all(
-    _where.value(
-        "--cloud",
-        "|".join(CLOUDS),
-        "Where the machines come from. [default: the job's own, or local]",
-    ),
-    _where.value(
-        "--hosts",
-        "FILE",
-        "Your own machines, one a line. Implies --cloud hosts.",
-        shell_complete=_files,
-    ),
-    _where.value(
-        "--machines",
-        "N",
-        "How many. A run also takes MIN:MAX, and goes on with as few as MIN. "
-        "[default: all of the job's or the file's, or 1]",
-    ),
-)
-
-place = _all(
-    _kind.value(
-        "--region",
-        "NAME,...",
-        "Or `all`. Several are tried, cheapest first. [default: the cloud's own setting]",
-    ),
-    _kind.value("--zone", "NAME,...", "Only these zones. Implies the region."),
-)
-
-kind = _all(
-    _kind.value("--gpus", "NAME:N", "The GPUs of each machine, such as H100:8."),
-    _kind.value("--instance-type", "TYPE,...", "Several are tried, cheapest first."),
-    _kind.flag(
-        "--spot/--no-spot",
-        "Spot or on-demand machines. [default: spot for runs, on-demand for `up`]",
-    ),
-    _kind.value("--max-price", "AMOUNT", "The most for one machine and hour."),
-)
-
-rental = _all(
-    place,
-    kind,
-    _kind.flag("--on-demand-fallback", "Take on-demand machines if there are no spot ones."),
-    _kind.value("--wait-for-capacity", "TIME", "Keep trying this long, such as 2h."),
-    _kind.value("--reservation", "ID", "A capacity reservation or block."),
-    _limits.value("--max-cost", "AMOUNT", "The most to spend on compute in all."),
-    _limits.value("--max-time", "TIME", "The longest to go on, boot included, such as 1h30m."),
-    _limits.value(
-        "--idle-timeout",
-        "TIME|off",
-        "End rented machines that are idle this long. [default: 30m; 4h with `up` or --keep]",
-    ),
-    _machine.value("--image", "NAME|ID", "What they boot; see `gpulaunch images`."),
-    _machine.value("--disk-size", "SIZE", "The root disk, such as 500GB."),
-    _machine.flag("--fast-disk", "Pay for a faster root disk."),
-    _machine.value("--role", "NAME", "Their instance profile or RAM role."),
-    _machine.value(
-        "--volumes", "NAME", "Mount these data disks at /data; see `gpulaunch volumes`."
-    ),
-    _machine.flag("--shared-fs/--no-shared-fs", "Mount EFS or NAS at /ncluster."),
-    _network.flag(
-        "--efa/--no-efa", "EFA or eRDMA. [default: on for several machines, if the type has it]"
-    ),
-    _network.value("--efa-cards", "N", "How many network cards to use. [default: all]"),
-    _network.value("--subnet", "ID,...", "Your own subnets or vSwitches."),
-    _network.value("--security-group", "ID,...", "Your own groups, which are never changed."),
-    _network.value("--ssh-range", "CIDR,...", "Who may reach port 22. [default: anyone]"),
-    _network.value("--jump-host", "[USER@]HOST", "Reach private addresses through this host."),
-    _network.value(
-        "--proxy-command",
-        "COMMAND",
-        "Reach them through this command: %h is the address, %p the port, %i the instance's id.",
-    ),
-)
-
+where = _flags_under(table.WHERE)
+location = settings_flags("region", "zone")
+machine_type = settings_flags("gpus", "instance_type", "spot", "max_price")
+rental = _flags_under(table.TO_RENT, table.LIMITS, table.MACHINES, table.NETWORK)
 launch = _all(
-    where,
-    _code.value(
-        "--conda-env", "NAME|FILE", "A conda environment to enter, or a YAML file to make one from."
-    ),
-    _code.value("--venv", "PATH", "A virtual environment to enter, made if need be."),
-    _code.value("--setup", "COMMANDS", "Shell text to run first; skipped until its inputs change."),
-    _code.flag("--skip-setup", "Do not run the set-up."),
-    _code.value("--env", "NAME=VALUE", "Set a variable. Repeatable.", multiple=True),
-    _code.value(
-        "--secret", "NAME", "Pass on a variable of this shell, masked. Repeatable.", multiple=True
-    ),
-    _workers.value(
-        "--launcher", "|".join(LAUNCHERS), "What starts the workers. [default: torchrun]"
-    ),
-    _workers.value(
-        "--nproc-per-node", "N", "Workers on each machine. [default: its slots or GPUs, or 1]"
-    ),
-    _workers.value("--nccl-preset", "|".join(NCCL_PRESETS), "NCCL's settings, for old images."),
-    _workers.flag("--horovod", "Make `import horovod.torch` find gpulaunch's own."),
-    _workers.flag("--skip-checks", "Do not check GPUs, disks and the network first."),
-    _data.value(
-        "--data",
-        "SOURCE",
-        "Put this at {data_dir}: a folder here, remote:PATH, an s3:// or oss:// folder or "
-        "archive, or an https:// archive.",
-    ),
-    _data.value(
-        "--checkpoint-store", "URL", "An s3:// or oss:// folder for checkpoints and large results."
-    ),
-    _data.value(
-        "--collect", "PATH", "Also bring this path or pattern home. Repeatable.", multiple=True
-    ),
-    _data.value(
-        "--collect-limit",
-        "SIZE",
-        "The most to bring home from the working folder; with a store or --shared-fs, "
-        "of all results. [default: 500MB]",
-    ),
-    _recovery.value("--max-restarts", "N", "Restarts of a script that fails. [default: 0]"),
-    _recovery.value(
-        "--max-recoveries",
-        "N",
-        "Losses of machines to recover from with no new checkpoint in between. [default: 10]",
-    ),
-    _recovery.value(
-        "--recovery-timeout",
-        "TIME",
-        "The longest wait for a replacement. [default: 30m; on hosts, the reconnect time]",
-    ),
-    _recovery.value("--hang-timeout", "TIME", "Fail a script that makes no progress this long."),
-    _recovery.value(
-        "--stop-signal", "SIGNAL", "Send TERM, INT, HUP, USR1 or USR2 along with the stop file."
-    ),
-    _recovery.value(
-        "--backup-limit", "SIZE", "Also copy checkpoints up to this size here. [default: 1GB]"
-    ),
+    _flags_under(table.WHERE, table.ENVIRONMENT, table.WORKERS, table.DATA, table.RECOVERY),
     rental,
     click.option(
         "--output",
@@ -220,7 +142,7 @@ launch = _all(
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Value]:
-    """The settings that were given as flags."""
+    """Return the settings that were given as flags."""
     return {
         key: Value.of(value, f"--{key.replace('_', '-')}")
         for key, value in flags.items()
@@ -228,10 +150,10 @@ def given(flags: Mapping[str, Any]) -> dict[str, Value]:
     }
 
 
-def pick(links: Sequence[Link], index: int | None) -> list[Link]:
-    """The machine that --machine names, or all."""
-    chosen = [link for link in links if index in (None, link.index)]
+def pick(conns: Sequence[Connection], index: int | None) -> list[Connection]:
+    """Return the machine that --machine names, or all."""
+    chosen = [conn for conn in conns if index in (None, conn.index)]
     if not chosen:
-        have = machines_text(link.index for link in links)
-        raise UsageError(f"{links[0].machine.job} has no machine {index}; it has {have}")
+        have = machines_text(conn.index for conn in conns)
+        raise UsageError(f"{conns[0].machine.job} has no machine {index}; it has {have}")
     return chosen

@@ -10,6 +10,8 @@ from ..plan.shell import Placeholder
 from ..remote.channel import Channel
 from ..remote.openssh import OpenSsh
 from ..spec.rental import Rental
+from .billing import Bill, Limits
+from .capabilities import Capabilities
 
 STARTING, RUNNING, STOPPED = "starting", "running", "stopped"
 
@@ -25,12 +27,18 @@ class Request:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Request":
-        count, hosts = settings.get("machines"), settings.get("hosts", ())
-        return cls(count, hosts, Rental.of(settings), settings.get("spot") is False)
+        return cls(
+            count=settings.get("machines"),
+            hosts=settings.get("hosts", ()),
+            rental=Rental.of(settings),
+            on_demand_only=settings.get("spot") is False,
+        )
 
 
 @dataclass(frozen=True)
 class Machine:
+    """One machine of a job, as its cloud describes it at one moment."""
+
     job: str
     job_id: str  # Random, so that a later job of the same name is never mistaken for this one.
     state: str
@@ -63,6 +71,33 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class RentedJob:
+    """What the client knows of a job on a cloud that bills, at one moment."""
+
+    cloud: str
+    job: str
+    job_id: str
+    account: str
+    owner: str
+    regions: Sequence[str]  # Where it may have something.
+    rental: Rental | None  # What it was made with. None if its keys are not on this client.
+    has_machines: bool  # As last listed.
+    bill: Bill
+    limits: Limits
+    idle_timeout: float | None
+    ssh_ranges: Sequence[str] = ()  # Who may reach port 22.
+
+
+@dataclass(frozen=True)
+class Lapse:
+    """Why a job's limit enforcer cannot do its work, and what follows from that."""
+
+    text: str
+    remedy: str
+    since: float
+
+
+@dataclass(frozen=True)
 class Preview:
     """What `create` would do."""
 
@@ -85,7 +120,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Observer:
-    """Whoever waits for machines."""
+    """The callbacks of whoever waits for machines."""
 
     say: Callable[[str], None] = lambda text: logging.getLogger("gpulaunch").warning("%s", text)
     # Called often, and before each request that costs money. If it raises, all is undone.
@@ -97,16 +132,19 @@ class Observer:
 
 
 class Cloud(Protocol):
+    """A source of machines: this computer, the user's hosts, or a provider that rents them."""
+
     name: str
+    capabilities: Capabilities
 
     def machines(self, job: str | None = None, *, online: bool = True) -> list[Machine]:
-        """The machines that exist, of one job or of all, ordered by job and index.
+        """Return the machines that exist, of one job or of all, ordered by job and index.
 
         Raises CloudError if the cloud cannot be asked. Unless `online`, they are as last seen.
         """
 
     def preview(self, job: str, request: Request, *, online: bool) -> Preview:
-        """Changes nothing. Unless `online`, it needs no credentials and no network."""
+        """Say what `create` would do. Unless `online`, it needs no credentials and no network."""
 
     def preview_reuse(
         self,
@@ -116,7 +154,13 @@ class Cloud(Protocol):
         missing: Sequence[int],
         online: bool,
     ) -> Preview:
-        """For a job that exists: what has to be started, and the machines that it lacks."""
+        """Say what it takes to start a job that exists, and to add the machines that it lacks."""
+
+    def why_unsuitable(self, machines: Sequence[Machine], request: Request) -> str:
+        """Return how a job's machines differ from a request, or "". It follows "the job NAME"."""
+
+    def why_cannot_add(self, beside: Machine, request: Request) -> str:
+        """Return why `add` is sure to fail to bring the job to the request's size, or ""."""
 
     def check(self, needs: Needs) -> None:
         """Raise UsageError if new machines are known to lack something."""
@@ -141,6 +185,9 @@ class Cloud(Protocol):
         Raises NoCapacity. Safe to repeat after a kill: an index that is taken is not made again.
         """
 
+    def check_not_released(self, job: str) -> None:
+        """Raise ReleasedElsewhere if another computer has released the job."""
+
     def renumber(self, machine: Machine, index: int) -> Machine:
         """Give it an index that is free. Its files stay where they are."""
 
@@ -148,10 +195,16 @@ class Cloud(Protocol):
         """Start the agent. Raises MachineError if the machine is stopped or gone."""
 
     def ssh(self, machine: Machine) -> OpenSsh | None:
-        """How a person logs in. None if the machine is this computer."""
+        """Return how a person logs in. None if the machine is this computer."""
+
+    def start_cost(self, machines: Sequence[Machine]) -> list[str]:
+        """Return the price of starting those that are stopped, as `Preview.cost` has it."""
 
     def start(self, machines: Sequence[Machine], observer: Observer) -> None:
         """Start stopped machines. Their addresses may change."""
+
+    def check_stop(self, machines: Sequence[Machine]) -> None:
+        """Raise UsageError if `stop` would refuse them."""
 
     def stop(self, machines: Sequence[Machine]) -> None:
         """End their processes and keep their files."""
@@ -162,6 +215,9 @@ class Cloud(Protocol):
         If only some fail, JobError has their errors.
         """
 
+    def destroy(self, machine: Machine) -> None:
+        """Release it as abruptly as a preemption would. Only if `capabilities.may_destroy`."""
+
     def forget(self, machine: Machine) -> None:
         """Drop a machine that cannot be reached from the list, leaving what is on it."""
 
@@ -169,4 +225,14 @@ class Cloud(Protocol):
         """End a job, or with no id any of that name: whatever it has besides released machines."""
 
     def logdir_root(self, machine: Machine) -> str:
-        """Where the log folders of `Task.logdir` are made."""
+        """Return where the log folders of `Task.logdir` are made."""
+
+
+def difference(machine: Machine, rental: Rental, **more: Sequence[str]) -> str:
+    """Return how a machine lacks the type, the image or other attributes that are wanted, or ""."""
+    images = [rental.image] if rental.image else []
+    for what, wanted in {"instance_type": rental.instance_type, "image": images, **more}.items():
+        found = getattr(machine, what)
+        if wanted and found not in (*wanted, ",".join(wanted)):
+            return f"exists with {what} {found!r}, not {','.join(wanted)!r}"
+    return ""

@@ -1,15 +1,15 @@
-"""What this computer has to share out among local machines."""
+"""What the client has to share out among local machines."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..agent import probe
+from ..common import probe
 from ..errors import GpulaunchError
 
 
 def gpus() -> list[str]:
-    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them."""
+    """Return the GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen in ("", "-1"):
         return []
@@ -31,7 +31,7 @@ def gpus() -> list[str]:
 
 
 def free_memory() -> int:
-    """Bytes that new processes can have. Where that is unknown, all of the memory."""
+    """Return the bytes that new processes can have. Where that is unknown, all of the memory."""
     free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, IndexError):
         free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024

@@ -15,42 +15,46 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from .. import store
-from ..agent import keepers, probe, processes
-from ..agent.folders import remove_tree
-from ..agent.machine import halt
-from ..agent.state import State
+from .. import state_dir
+from ..agent.exec import processes, runner
+from ..agent.host.machine import halt
+from ..agent.paths import AgentPaths
+from ..common import probe
+from ..common.file_tree import remove_tree
 from ..errors import NoCapacity, UsageError
+from ..formatting import size_text
 from ..plan.facts import Facts
 from ..plan.needs import missing_modules, missing_programs
 from ..remote.channel import Channel
 from ..remote.login import explain_exit
 from ..remote.stream import STARTER, ProcessStream
-from ..spec.units import size_text
 from . import computer
 from .base import RUNNING, STOPPED, Machine, Needs, Observer, Preview, Request
-from .recorded import RecordedCloud
-from .records import later_name
+from .inventory import InventoryCloud, later_name
 
-# A rented machine would have none of the user's variables, and a rehearsal should show that. These
+# A rented machine would have none of the user's variables, and a local run should show that. These
 # few describe the computer rather than the job.
 _INHERITED = re.compile(
     r"PATH|LANG|LC_\w+|TZ|USER|LOGNAME|TMPDIR|(DY)?LD_LIBRARY_PATH|PYTHON(PATH|HOME)|VIRTUAL_ENV"
     r"|CUDA_(HOME|PATH|DEVICE_ORDER)|CONDA_EXE|MAMBA_(EXE|ROOT_PREFIX)|PYENV_(ROOT|VERSION)"
     r"|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|PIP_\w+|(?i:(https?|no)_proxy)"
 )
+_PYTHONS = ("python", "python3")
 
 
-class LocalCloud(RecordedCloud):
+class LocalCloud(InventoryCloud):
+    """Machines that are folders and processes on the client."""
+
     name = "local"
 
     def preview(self, job: str, request: Request, *, online: bool) -> Preview:
-        if ":" in str(root := self._records.root):
+        if ":" in str(root := self._inventory.root):
             raise UsageError(
                 f"local machines cannot live in {root}: a ':' would split their search paths",
                 "Set GPULAUNCH_HOME to another folder.",
             )
-        count, gpus = request.count or 1, computer.gpus()
+        count = request.count or 1
+        gpus = computer.gpus()
         notes = []
         if 0 < len(gpus) < count:
             notes.append(
@@ -58,6 +62,10 @@ class LocalCloud(RecordedCloud):
                 "To use the CPU instead, set CUDA_VISIBLE_DEVICES to empty text."
             )
         return Preview([self._facts(job, i, count, gpus) for i in range(count)], notes=notes)
+
+    def why_cannot_add(self, beside: Machine, request: Request) -> str:
+        share = self.preview(beside.job, request, online=False).machines[0].gpus
+        return "its machines hold this computer's GPUs" if share < beside.facts.gpus else ""
 
     def check(self, needs: Needs) -> None:
         if missing := [name for name in needs.modules if not find_spec(name)]:
@@ -88,7 +96,7 @@ class LocalCloud(RecordedCloud):
             )
             for facts in self.preview(job, request, online=True).machines
         ]
-        self._records.add(machines, _furnish)
+        self._inventory.add(machines, _prepare)
         return machines
 
     def add(
@@ -103,7 +111,7 @@ class LocalCloud(RecordedCloud):
     ) -> list[Machine]:
         if elsewhere:
             raise NoCapacity("local machines have no other zone")
-        found, free = self._records.taken(beside, indexes)
+        found, free = self._inventory.taken(beside, indexes)
         staying = [m for m in self.machines(beside.job) if m.id not in {o.id for o in leaving}]
         for index in free:
             name = later_name(index)
@@ -115,25 +123,24 @@ class LocalCloud(RecordedCloud):
                 facts=self._later_facts(beside, index, name, request, [*staying, *found]),
                 access={"folder": name},
             )
-            self._records.extend([machine], _furnish)
+            self._inventory.extend([machine], _prepare)
             found.append(machine)
         return found
 
     def destroy(self, machine: Machine) -> None:
-        """`release`, as abruptly as a loss of power."""
-        self._records.set_state(machine, STOPPED)
-        state = State(machine.facts.state)
+        self._inventory.set_state(machine, STOPPED)
+        agent_dir = AgentPaths(machine.facts.state)
         with suppress(FileNotFoundError):
-            keepers.kill(state, os.listdir(state.keepers))
+            runner.kill(agent_dir, os.listdir(agent_dir.runners))
         self._release(machine)
 
     def connect(self, machine: Machine) -> Channel:
-        self._records.require_running(machine)
+        self._inventory.require_running(machine)
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         env |= {
-            "PATH": f"{self._records.folder(machine) / 'bin'}:{_search_path()}",
+            "PATH": f"{self._inventory.folder(machine) / 'bin'}:{_search_path()}",
             "PYTHONUSERBASE": site.getuserbase(),  # It would otherwise move with HOME.
-            processes.MARK: State(machine.facts.state).mark("agent"),
+            processes.MARK: AgentPaths(machine.facts.state).mark("agent"),
             **machine.facts.identity,
         }
         argv = [sys.executable, "-I", "-S", "-c", STARTER, machine.facts.state]
@@ -145,39 +152,50 @@ class LocalCloud(RecordedCloud):
         return None
 
     def _stop(self, machine: Machine) -> None:
-        if self._records.state(machine):
-            self._records.set_state(machine, STOPPED)
-            halt(State(machine.facts.state))
+        if self._inventory.state(machine):
+            self._inventory.set_state(machine, STOPPED)
+            halt(AgentPaths(machine.facts.state))
 
     def _release(self, machine: Machine) -> None:
         # A supervisor may find the machine gone, and release it, while it is being destroyed.
-        with store.lock(f"release-{machine.id[-1:]}"):
-            if self._records.state(machine):
+        with state_dir.lock(f"release-{machine.id[-1:]}"):
+            if self._inventory.state(machine):
                 self._stop(machine)
                 # The record goes last, so that a release that is cut short can be repeated.
                 with suppress(FileNotFoundError):
                     remove_tree(machine.facts.home)
                 self.forget(machine)
 
+    def _discard(self, folder: Path, machine: Machine | None) -> None:
+        """Its folder alone says where its processes are, and ending them need not write."""
+        facts = self._facts(folder.parent.name, 0, 1, [], folder.name)
+        agent_dir = AgentPaths(facts.state)
+        try:
+            halt(agent_dir)
+        except OSError:
+            with suppress(FileNotFoundError):
+                runner.kill(agent_dir, os.listdir(agent_dir.runners))
+
     def forget(self, machine: Machine) -> None:
-        self._records.remove(machine)
+        self._inventory.remove(machine)
 
     def logdir_root(self, machine: Machine) -> str:
-        return str(store.folder("logdirs"))
+        return str(state_dir.folder("logdirs"))
 
     def _later_facts(
         self, beside: Machine, index: int, name: str, request: Request, others: list[Machine]
     ) -> Facts:
         """It gets the share of the GPUs that the fewest of the others use."""
-        count, gpus = request.count or len(others) + 1, computer.gpus()
+        count = request.count or len(others) + 1
+        gpus = computer.gpus()
         used = [other.facts.identity.get("CUDA_VISIBLE_DEVICES") for other in others]
-        choices = (self._facts(beside.job, place, count, gpus, name) for place in range(count))
+        choices = (self._facts(beside.job, share, count, gpus, name) for share in range(count))
         facts = min(choices, key=lambda facts: used.count(facts.identity["CUDA_VISIBLE_DEVICES"]))
         return replace(facts, index=index, cpus=beside.facts.cpus)
 
     def _facts(self, job: str, index: int, count: int, gpus: list[str], name: str = "") -> Facts:
         name = name or str(index)
-        home = self._records.root / job / name / "home"
+        home = self._inventory.root / job / name / "home"
         each = len(gpus) // count
         share = gpus[index * each : (index + 1) * each]
         identity = {"HOME": str(home)}
@@ -200,10 +218,7 @@ class LocalCloud(RecordedCloud):
         )
 
 
-_PYTHONS = ("python", "python3")
-
-
-def _furnish(folder: Path) -> None:
+def _prepare(folder: Path) -> None:
     (folder / "home").mkdir(parents=True)
     (folder / "bin").mkdir()
     # Scripts, not links: through a link from elsewhere, Python loses its virtual environment.
@@ -213,6 +228,7 @@ def _furnish(folder: Path) -> None:
 
 
 def _search_path() -> str:
-    """PATH, with the programs of the launcher's Python environment on it."""
-    path, scripts = os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")
+    """Return PATH, with the programs of the launcher's Python environment on it."""
+    path = os.environ.get("PATH", os.defpath)
+    scripts = sysconfig.get_path("scripts")
     return path if scripts in path.split(":") else f"{scripts}:{path}"

@@ -1,19 +1,23 @@
 """Commands on a machine, from the launcher's side."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ..common.protocol.commands import Command
 from ..errors import CommandError, CommandTimeout, MachineError, UsageError
+from ..lines import OutputBuffer, last_lines, printable
 from ..plan import shell
-from .lines import Kept, last_lines, printable
-from .link import PATIENCE, Link, new_name
+from .connection import LONG_POLL_SECONDS, Connection, new_name
 
 Sink = Callable[[bytes], None]
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
+    """How a command ended, with the errors that say so. Its fields are a `CommandStatus`'s."""
+
     code: int | None  # None if the machine's shell was ended under the command.
     timed_out: bool = False
     is_full: bool = False  # There is no code because the disk had no room for it.
@@ -39,6 +43,7 @@ class Ending:
 
 
 def items(cmd: str | Sequence[str]) -> list[str]:
+    """Return the items of a command that the user gave as text or as a list."""
     found = list(cmd) if isinstance(cmd, Sequence) and not isinstance(cmd, str) else [cmd]
     if not all(isinstance(item, str) and "\0" not in item for item in found):
         raise UsageError("a command is text with no NUL character, or a list of such texts")
@@ -46,6 +51,7 @@ def items(cmd: str | Sequence[str]) -> list[str]:
 
 
 def shell_text(items: Sequence[str], sudo: bool = False) -> str:
+    """Return the text that runs the items in turn, up to the first that fails."""
     text = items[0] if len(items) == 1 else " && ".join(f"eval {shell.quote(i)}" for i in items)
     if not sudo:
         return text
@@ -55,36 +61,47 @@ def shell_text(items: Sequence[str], sudo: bool = False) -> str:
 
 
 def label(text: str) -> str:
-    """How a command is named in messages."""
+    """Return how a command is named in messages."""
     short = printable(text.strip()).replace("\n", "\\n")
     return f"`{short if len(short) <= 200 else short[:200] + '...'}`"
 
 
-def follow(link: Link, name: str, sink: Sink, submit: dict[str, Any] | None = None) -> Ending:
-    """Pass a command's output to `sink` until it ends. With `submit`, queue the command first."""
+def follow(conn: Connection, name: str, sink: Sink, command: Command | None = None) -> ExitStatus:
+    """Pass a command's output to `sink` until it ends. A `command` is first submitted."""
+    status = follow_for(conn, name, sink, command, math.inf)
+    assert status
+    return status
+
+
+def follow_for(
+    conn: Connection, name: str, sink: Sink, command: Command | None, seconds: float
+) -> ExitStatus | None:
+    """Follow a command for up to `seconds`. Returns None if it still runs, and leaves it so."""
+    deadline = time.monotonic() + seconds
     offset = 0
     while True:
-        reply, data = link.exchange(
-            "run" if submit else "wait", name=name, offset=offset, patience=PATIENCE, **submit or {}
-        )
-        submit = None
+        timeout = max(0, min(LONG_POLL_SECONDS, deadline - time.monotonic()))
+        reply, data = conn.agent.wait(name, offset, timeout, command)
+        command = None
         offset += len(data)
         sink(data)
         if reply["status"]:
-            return Ending(**reply["status"])
+            return ExitStatus(**reply["status"])
+        if time.monotonic() >= deadline:
+            return None
 
 
-def output_so_far(link: Link, name: str) -> bytes:
-    output = Kept()
+def output_so_far(conn: Connection, name: str) -> bytes:
+    output = OutputBuffer()
     while True:
-        reply, data = link.exchange("wait", name=name, offset=output.size, patience=0)
+        reply, data = conn.agent.wait(name, output.size, timeout=0)
         output.extend(data)
         if not reply["more"]:
             return bytes(output)
 
 
-def run_aside(link: Link, text: str, window: int = 0) -> tuple[Ending, bytes]:
-    """Run a script to its end in a copy of a window's state, whatever the window is doing."""
-    name, output = new_name(), Kept()
-    link.call("spawn", name=name, text=text, window=window)
-    return follow(link, name, output.extend), bytes(output)
+def run_script(conn: Connection, text: str, window: int = 0) -> tuple[ExitStatus, bytes]:
+    """Run a script to its end in a copy of a shell session's state, even if that is busy."""
+    name, output = new_name(), OutputBuffer()
+    conn.agent.spawn(name, text, window)
+    return follow(conn, name, output.extend), bytes(output)

@@ -7,26 +7,26 @@ from functools import cached_property
 from ..clouds.base import Machine
 from ..parallel import on_all
 from . import files
-from .link import Link
-from .logdir import logdir
-from .task import AnyPath, Task, sync
+from .connection import Connection
+from .task import AnyPath, Task, logdir, sync
 
 
 class TaskGroup:
-    """Each method is the task's, on all tasks at once, and returns their results in order.
+    """Tasks that are told the same thing at once.
 
-    It waits for all of them, and then raises JobError if any failed.
+    Each method is the task's, and returns the tasks' results in order. It waits for all of them,
+    and then raises JobError if any failed.
     """
 
     _task_type = Task
 
-    def __init__(self, links: Sequence[Link], run_name: str = "") -> None:
-        self.name = links[0].machine.job
-        self._links = list(links)
-        self._last_index = links[-1].index
+    def __init__(self, conns: Sequence[Connection], run_name: str = "") -> None:
+        self.name = conns[0].machine.job
+        self._conns = list(conns)
+        self._last_index = conns[-1].index
         self._run_name = run_name or self.name
         self.tasks = [
-            self._task_type(link, f"{link.index}.{self.name}", self._run_name) for link in links
+            self._task_type(conn, f"{conn.index}.{self.name}", self._run_name) for conn in conns
         ]
 
     def __repr__(self) -> str:
@@ -75,13 +75,13 @@ class TaskGroup:
     def upload(
         self, local_fn: AnyPath, remote_fn: AnyPath = "", dont_overwrite: bool = False
     ) -> None:
-        files.upload(self._links, os.fspath(local_fn), os.fspath(remote_fn), dont_overwrite)
+        files.upload(self._conns, os.fspath(local_fn), os.fspath(remote_fn), dont_overwrite)
 
     def rsync(self, local_fn: AnyPath, remote_fn: AnyPath = "", exclude_git: bool = False) -> None:
-        files.rsync(self._links, os.fspath(local_fn), os.fspath(remote_fn), exclude_git)
+        files.rsync(self._conns, os.fspath(local_fn), os.fspath(remote_fn), exclude_git)
 
     def sync(self, local_dir: AnyPath = ".", remote_dir: AnyPath | None = None) -> None:
-        sync(self._links, local_dir, remote_dir, self.tasks[0]._window)
+        sync(self._conns, local_dir, remote_dir, self.tasks[0]._window)
 
     def write(self, remote_fn: AnyPath, contents: str | bytes) -> None:
         on_all(self.tasks, lambda task: task.write(remote_fn, contents))
@@ -92,30 +92,30 @@ class TaskGroup:
     @cached_property
     def logdir(self) -> str:
         """A new folder for this launch, with the same path on every task."""
-        return logdir(self._links, self._run_name)
+        return logdir(self._conns, self._run_name)
 
     def _catch_up(self) -> None:
         """Follow the machines that a run has replaced, renumbered or done without."""
-        first = self._links[0]
+        first = self._conns[0]
         now = [
             machine
             for machine in first.cloud.machines(self.name, online=False)
             if machine.job_id == first.machine.job_id and machine.index <= self._last_index
         ]
-        if not now or now == [link.machine for link in self._links]:
+        if not now or now == [conn.machine for conn in self._conns]:
             return
         # A task stays with its machine. One that has lost it takes the newcomer in its place.
-        held = {_identity(task._link.machine): task for task in self.tasks}
+        held = {_identity(task._conn.machine): task for task in self.tasks}
         kept = [held.pop(_identity(machine), None) for machine in now]
         lost = {task.index: task for task in held.values()}
         tasks = []
         for machine, task in zip(now, kept, strict=True):
-            link, name = Link(first.cloud, machine), f"{machine.index}.{self.name}"
-            task = task or lost.get(machine.index) or self._task_type(link, name, self._run_name)
-            if task._link.machine != machine:
-                task._bind(link, name)
+            conn, name = Connection(first.cloud, machine), f"{machine.index}.{self.name}"
+            task = task or lost.get(machine.index) or self._task_type(conn, name, self._run_name)
+            if task._conn.machine != machine:
+                task._bind(conn, name)
             tasks.append(task)
-        self.tasks[:], self._links[:] = tasks, [task._link for task in tasks]
+        self.tasks[:], self._conns[:] = tasks, [task._conn for task in tasks]
         vars(self).pop("logdir", None)
 
 

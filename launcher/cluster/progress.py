@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..spec.units import size_text
+from ..formatting import size_text
 
 # Shows a line of progress. Empty text takes it away.
 Show = Callable[[str], None]
@@ -14,7 +14,9 @@ _PAUSE_SECONDS = 0.25
 _BAR = 20
 
 
-class Meter:
+class ProgressMeter:
+    """Counts a transfer's bytes from any thread, and shows a bar once it has taken a while."""
+
     def __init__(self, verb: str, show: Show | None) -> None:
         self.total = 0
         self._verb = verb
@@ -25,7 +27,7 @@ class Meter:
         self._is_shown = False
         self._counting = threading.Lock()
 
-    def __enter__(self) -> "Meter":
+    def __enter__(self) -> "ProgressMeter":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ..plan import shell
 from . import commands
-from .link import Link
+from .connection import Connection
 
 
 class Setup:
@@ -15,7 +15,7 @@ class Setup:
 
     def __init__(
         self,
-        link: Link,
+        conn: Connection,
         kind: str,
         script: str,
         directory: str,
@@ -23,23 +23,25 @@ class Setup:
         inputs: str = "",
     ) -> None:
         """The script is done while it, the shell text before it and `inputs` stay the same."""
-        self._link = link
+        self._conn = conn
         self._script = script
         self._directory = directory
         self._preamble = preamble
-        self._file = f"{link.facts.state}/{kind}.sh"
-        self._marker = f"{link.facts.state}/{kind}.done"
+        self._file = f"{conn.facts.state}/{kind}.sh"
+        self._marker = f"{conn.facts.state}/{kind}.done"
         self._digest = hashlib.sha256(json.dumps([script, preamble, inputs]).encode()).digest()
 
     def is_done(self) -> bool:
         with suppress(FileNotFoundError):
-            return self._link.read(self._marker) == self._digest
+            return self._conn.agent.read(self._marker) == self._digest
         return False
 
     def stage(self) -> str:
         """Put the script on the machine. Returns the shell text that runs it."""
         self.forget()
-        self._link.write(self._file, self._script.encode(errors="surrogateescape"), mode=0o600)
+        self._conn.agent.write(
+            self._file, self._script.encode(errors="surrogateescape"), mode=0o600
+        )
         file = shell.quote(self._file)
         on_error = f"{{ __gpulaunch_status=$?; set +x; }} 2>/dev/null; __gpulaunch_stopped {file}"
         return "\n".join(
@@ -53,17 +55,17 @@ class Setup:
         )
 
     def forget(self) -> None:
-        self._link.call("remove", paths=[self._marker])
+        self._conn.agent.remove([self._marker])
 
     def mark_done(self) -> None:
-        self._link.write(self._marker, self._digest)
+        self._conn.agent.write(self._marker, self._digest)
 
 
-def install(link: Link, script: str) -> None:
+def install(conn: Connection, script: str) -> None:
     """Run a job's install script in its home folder, unless it has been run."""
-    setup = Setup(link, "install", script, link.facts.home)
+    setup = Setup(conn, "install", script, conn.facts.home)
     if script.strip() and not setup.is_done():
-        ending, output = commands.run_aside(link, setup.stage())
-        link.call("close_windows")  # The task's shells then read what it did to .bashrc.
-        ending.check("the install script", output)
+        status, output = commands.run_script(conn, setup.stage())
+        conn.agent.close_sessions()  # The task's shells then read what it did to .bashrc.
+        status.check("the install script", output)
         setup.mark_done()

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass
 class ListedTask:
+    """What a script would have done on one machine."""
+
     name: str
     # Each has an `action`, and that action's details.
     steps: list[dict[str, Any]] = field(default_factory=list)
@@ -14,6 +16,8 @@ class ListedTask:
 
 @dataclass
 class ListedJob:
+    """A job that a script would have made."""
+
     name: str
     cloud: str
     requests: Sequence[Mapping[str, Any]] = ()

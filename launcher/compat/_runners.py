@@ -9,15 +9,14 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from .. import store
+from .. import state_dir
 from ..api import Job, get_job
-from ..calls import here
 from ..calls.on_job import Listener
-from ..calls.parcel import Call
+from ..calls.payload import Call
 from ..errors import UsageError
+from ..formatting import count_text
 from ..plan import build
-from ..spec.units import count_text
-from . import _aliases
+from . import _aliases, _local_call
 from ._listing import ListedJob, ListedTask
 from ._session import session
 
@@ -40,7 +39,7 @@ def call(
     is_local: bool = False,
     elastic: Elastic | None = None,
 ) -> list[Any]:
-    """On `size` processes; None is one a GPU or slot."""
+    """Call a function on `size` processes, or with None on one for each GPU or slot."""
     _aliases.install()  # For what comes back, too.
     wanted = replace(wanted, prepare=_aliases.install)
     name = "" if is_local else os.environ.get("GPULAUNCH_JOB", "")
@@ -52,21 +51,21 @@ def call(
         return [None] * (size or 1)
     if name:
         return _on_job(get_job(name), replace(wanted, size=size), listener, env, elastic)
-    logs = Path(tempfile.mkdtemp(prefix="call-", dir=store.folder("logdirs")))
-    size = size or here.default_size()
+    logs = Path(tempfile.mkdtemp(prefix="call-", dir=state_dir.folder("logdirs")))
+    size = size or _local_call.default_size()
     session.say(f"Starting {count_text(size, 'worker')} on this computer. The logs are in {logs}")
-    return here.call(wanted, size, dict(env), listener, logs)
+    return _local_call.call(wanted, size, dict(env), listener, logs)
 
 
 def _on_job(
     job: Job, wanted: Call, listener: Listener, env: Mapping[str, str], elastic: Elastic | None
 ) -> list[Any]:
-    count, each = _seats(job, wanted.size) if wanted.size else (len(job.tasks), None)
-    job = Job(job._links[:count])
+    count, each = _machines_for(job, wanted.size) if wanted.size else (len(job.tasks), None)
+    job = Job(job._conns[:count])
     options = {"horovod": True, "resume": False, "env": env, "nproc_per_node": each}
     changes: dict[str, Any] = {}
     if elastic:
-        workers = build.worker_counts("torchrun", each, [link.facts for link in job._links])
+        workers = build.worker_counts("torchrun", each, [conn.facts for conn in job._conns])
         fewest = ceil((elastic.fewest or sum(workers)) / min(workers))
         changes = {
             "min_machines": fewest if fewest < count else None,
@@ -78,9 +77,9 @@ def _on_job(
     )
 
 
-def _seats(job: Job, size: int) -> tuple[int, int | None]:
-    """How many machines `size` processes take, and how many each gets, if not its usual number."""
-    machines = [link.facts for link in job._links]
+def _machines_for(job: Job, size: int) -> tuple[int, int | None]:
+    """Return how many machines `size` processes take, and how many each gets if that is unusual."""
+    machines = [conn.facts for conn in job._conns]
     usual = accumulate(build.worker_counts("torchrun", None, machines))
     for count, total in enumerate(usual, 1):
         if total >= size:

@@ -1,19 +1,16 @@
 """What `gpulaunch python` has decided for this process. Without it, the defaults hold."""
 
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..clouds.base import Cloud, Request
-from ..cluster.lines import printable
+from ..common import masking
 from ..errors import UsageError
+from ..lines import printable
 from ..spec.document import Value
 from ._listing import Listing
-
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # A shorter value is more likely a switch, and would mask innocent words.
 
 
 class Refused(UsageError, AssertionError):
@@ -22,6 +19,8 @@ class Refused(UsageError, AssertionError):
 
 @dataclass
 class Session:
+    """The user's options for a script, and its messages with secrets masked."""
+
     options: Mapping[str, Value] = field(default_factory=dict)  # They beat the script's choices.
     setup: str | None = None  # In place of each install script.
     listing: Listing | None = None  # In a dry run.
@@ -48,24 +47,23 @@ class Session:
 
     def hide(self, command: str) -> None:
         lines = (line.strip() for line in command.splitlines())
-        self.hidden.update(line for line in lines if len(line) >= _SHORTEST_SECRET)
+        self.hidden.update(line for line in lines if len(line) >= masking.SHORTEST_GUESS)
 
     def mask(self, text: str) -> str:
         """Scripts paste keys into their commands, which are then shown."""
         for line in list(self.hidden):  # bash quotes a line that it cannot parse.
             text = text.replace(line, "(a hidden command)")
-        for name, value in self._values():
+        for name, value in masking.likely_secrets(self.secrets):
             text = text.replace(value, f"<{name}>")
         return text
 
     def has_secret(self, text: str) -> bool:
-        return any(value in text for _, value in self._values())
-
-    def _values(self) -> Iterator[tuple[str, str]]:
-        for name, value in list(os.environ.items()):
-            is_secret = name in self.secrets or _SECRET_NAME.search(name)
-            if is_secret and len(value) >= _SHORTEST_SECRET:
-                yield name, value
+        return any(value in text for _, value in masking.likely_secrets(self.secrets))
 
 
 session = Session()
+
+
+def is_consent_waived(cloud: Cloud) -> bool:
+    """Return whether FastGPU's own variable says to rent on this cloud without asking."""
+    return cloud.name == "aliyun" and os.environ.get("FASTGPU_SKIP_COST_CONFORM", "0") != "0"

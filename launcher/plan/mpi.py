@@ -7,8 +7,8 @@ machine's own folders, environment and secrets, and end with that script.
 
 from collections.abc import Sequence
 
-from . import shell
-from .launchers import WORKER, Launch, Seat, rank_variables
+from . import python, shell
+from .launchers import WORKER, Launch, WorkerGroup, rank_variables
 
 # File names in a run's MPI folder.
 HOSTFILE = "hostfile"
@@ -25,48 +25,50 @@ SETTINGS = {
 }
 
 
-def mpirun(seats: Sequence[Seat], index: int, port: str) -> Launch:
-    seat = seats[index]
-    env = rank_variables(seats, index, port)
+def mpirun(groups: Sequence[WorkerGroup], index: int, port: str) -> Launch:
+    """Return the mpirun command for machine 0, or the waiting script for any other."""
+    group = groups[index]
+    env = rank_variables(groups, index, port)
     # The command is a function because mpirun would act on a ":" or "--mca" among its arguments.
     worker = [
         "worker() {",
         '  export RANK="$OMPI_COMM_WORLD_RANK"',
-        f"  export LOCAL_RANK=$((RANK - {seat.first_rank}))",
-        f"  export OMPI_MCA_btl_tcp_if_include={shell.quote(seat.machine.interface)}",
-        f"  cd {shell.quote(seat.directory)}",
-        "  exec " + shell.join(["python", "-m", WORKER, *seat.program, *seat.arguments]),
+        f"  export LOCAL_RANK=$((RANK - {group.first_rank}))",
+        f"  export OMPI_MCA_btl_tcp_if_include={shell.quote(group.machine.interface)}",
+        f"  cd {shell.quote(group.directory)}",
+        "  exec " + shell.join([*python.module(WORKER), *group.program, *group.arguments]),
         "}",
         'export GPULAUNCH_WORKER="$(declare -f worker); worker"',
     ]
-    if len(seats) > 1:
+    if len(groups) > 1:
         # A path with a space cannot be given as the remote shell, so it is found on PATH.
-        worker.append(f'export PATH="$PATH":{shell.quote(seat.paths.mpi)}')
+        worker.append(f'export PATH="$PATH":{shell.quote(group.paths.mpi)}')
     if index:
-        command = shell.quote(f"{seat.paths.mpi}/{DAEMON_COMMAND}")
+        command = shell.quote(f"{group.paths.mpi}/{DAEMON_COMMAND}")
         waiting = [f'bash -c "$(cat {command})" || exit', "while sleep 3600; do :; done"]
         return Launch([], env, [*worker, *waiting])
 
     lines = [
-        ["mpirun", *(["--allow-run-as-root"] if seat.machine.user == "root" else [])],
+        ["mpirun", *(["--allow-run-as-root"] if group.machine.user == "root" else [])],
         ["-np", env["WORLD_SIZE"], "--map-by", "slot:OVERSUBSCRIBE", "--bind-to", "none"],
         ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"],
         ["bash", "-c", 'eval "$GPULAUNCH_WORKER"'],
     ]
-    if len(seats) == 1:
+    if len(groups) == 1:
         return Launch(lines, env, worker)
-    hostfile = f"{seat.paths.mpi}/{HOSTFILE}"
+    hostfile = f"{group.paths.mpi}/{HOSTFILE}"
     # A daemon that was not left attached would fail in silence.
     lines.insert(
         2, ["--hostfile", hostfile, "--noprefix", "--wdir", "/", "--leave-session-attached"]
     )
-    slots = zip(host_names([s.machine.address for s in seats]), seats, strict=True)
+    slots = zip(host_names([s.machine.address for s in groups]), groups, strict=True)
     settings = {
         "agent": REMOTE_SHELL,
         "no_tree": "1",  # Only machine 0 holds the key.
         "same_shell": "0",  # The daemon's command is read by bash, whatever the login shell is.
-        "networks": ",".join(dict.fromkeys(s.machine.network for s in seats)),
-        "radix": str(max(64, len(seats))),  # With no tree to start them, none can route for others.
+        "networks": ",".join(dict.fromkeys(s.machine.network for s in groups)),
+        # With no tree to start them, none can route for others.
+        "radix": str(max(64, len(groups))),
     }
     env |= {name: value for key, value in settings.items() for name in SETTINGS[key]}
     files = {hostfile: "".join(f"{name} slots={s.workers}\n" for name, s in slots)}
@@ -74,7 +76,7 @@ def mpirun(seats: Sequence[Seat], index: int, port: str) -> Launch:
 
 
 def host_names(addresses: Sequence[str]) -> list[str]:
-    """What mpirun calls each machine: its address, or a stand-in where an earlier one has that."""
+    """Return mpirun's name for each machine: its address, or a stand-in if that is taken."""
     first = {address: index for index, address in reversed(list(enumerate(addresses)))}
     return [
         address if first[address] == index else f"127.1.{index // 256}.{index % 256}"

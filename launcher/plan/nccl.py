@@ -32,7 +32,7 @@ PRESET_NOTES = {
 
 
 def environment(machine: Facts, workers: Sequence[int], preset: str) -> dict[str, str]:
-    """The variables for one machine, given the number of workers on each."""
+    """Return the variables for one machine, given the number of workers on each."""
     # Left alone, Gloo follows the host name to loopback, and NCCL may pick a container's bridge.
     env = {
         "GLOO_SOCKET_IFNAME": machine.interface,
@@ -58,7 +58,7 @@ def environment(machine: Facts, workers: Sequence[int], preset: str) -> dict[str
 
 
 def rings(workers: Sequence[int]) -> str:
-    """imagenet18's ring orders. Each ring visits every rank once, whatever the size."""
+    """Return imagenet18's ring orders. Each ring visits every rank once, whatever the size."""
     first_ranks = [0, *accumulate(workers)]
     ranks = list(range(first_ranks[-1]))
     found = [ranks, ranks[::-1]]

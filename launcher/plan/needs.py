@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..spec.run import RunSpec
-from . import build, shell
+from . import build, python, shell, uv
 from .facts import Facts
 
 # What a process holds once it has imported torch; a worker needs more.
 _TORCH_PROCESS_BYTES = 180 * 10**6
 _ENOUGH_LOCKED_KB = 1 << 20
+_TORCH_LAUNCHERS = ("torchrun", "launch", "accelerate", "deepspeed")
 _PACKAGES = {"PIL": "pillow"}
 _FIND_MODULES = """\
 import importlib.util, sys
@@ -22,24 +23,27 @@ for name in sys.argv[1:]:
 
 
 def modules(spec: RunSpec) -> list[str]:
-    own = ["torch"] if spec.launcher in ("torchrun", "launch") else []
+    """Return the Python modules that the run imports."""
+    own = ["torch"] if spec.launcher in _TORCH_LAUNCHERS else []
+    if spec.launcher in ("accelerate", "deepspeed"):
+        own.append(spec.launcher)
     return list(dict.fromkeys([*own, *spec.modules]))
 
 
 def programs(spec: RunSpec) -> list[str]:
-    """Those that are looked up on PATH."""
+    """Return the programs that the run looks up on PATH."""
     wanted = ["python", spec.command.program[0], *(["mpirun"] if spec.launcher == "mpirun" else [])]
     return [name for name in dict.fromkeys(wanted) if os.sep not in name]
 
 
 def memory(spec: RunSpec, workers: Sequence[int]) -> int:
-    """The least that the run's processes take, on all machines together."""
-    launchers = len(workers) if spec.launcher in ("torchrun", "launch") else 0
+    """Return the fewest bytes that the run's processes take, on all machines together."""
+    launchers = len(workers) if spec.launcher in _TORCH_LAUNCHERS else 0
     return _TORCH_PROCESS_BYTES * (launchers + sum(workers)) if "torch" in modules(spec) else 0
 
 
 def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
-    """Shell text that prints a line for each thing that is missing, for `check_report`."""
+    """Return shell text that prints a line for each thing that is missing, for `check_report`."""
     search_paths = {name: spec.env[name] for name in ("PATH", "PYTHONPATH") if name in spec.env}
     lines = [
         f"cd {shell.quote(directory)}",
@@ -48,14 +52,15 @@ def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
     ]
     if data := build.data_folder(spec, machine):
         lines.append(f"test -e {shell.quote(data)} || echo data {shell.quote(data)}")
+    lines.append('[ -z "$(ls /sys/class/infiniband 2>/dev/null)" ] || echo locked "$(ulimit -l)"')
+    lines += uv.for_probe(spec, machine)
     for name in map(shell.quote, programs(spec)):
         lines.append(f'test -x "$(type -P {name})" || echo program {name}')
     if spec.command.script and spec.command.script not in programs(spec):
         script = shell.quote(spec.command.script)
         lines.append(f"test -e {script} || echo file {script}")
-    lines.append('[ -z "$(ls /sys/class/infiniband 2>/dev/null)" ] || echo locked "$(ulimit -l)"')
     if modules(spec):
-        lines.append(shell.join(["python", "-c", _FIND_MODULES, *modules(spec)]))
+        lines.append(shell.join([*python.code(_FIND_MODULES), *modules(spec)]))
     return "\n".join(lines)
 
 
@@ -72,6 +77,12 @@ def check_report(report: str) -> str | None:
     if "file" in found:
         raise UsageError(
             f"there is no {found['file'][0]} in the working folder", "Sync or upload it first."
+        )
+    if "module" in found and "uv" in found:
+        raise UsageError(
+            f"uv's environment lacks {', '.join(found['module'])}",
+            f"Run: uv add {' '.join(found['module'])}",
+            "Or pass --launcher none, to run the command once on each machine.",
         )
     if "module" in found:
         raise missing_modules(found["python"][0], found["module"])
@@ -91,12 +102,13 @@ def missing_programs(missing: Sequence[str]) -> UsageError:
     )
 
 
-def missing_modules(python: str, missing: Sequence[str]) -> UsageError:
+def missing_modules(interpreter: str, missing: Sequence[str]) -> UsageError:
     packages = [_PACKAGES.get(name, name) for name in missing]
     if "torch" in missing:
         packages = ["torch", "numpy", "pillow", "tensorboard"]
+        packages += [name for name in missing if name in _TORCH_LAUNCHERS]
     return UsageError(
-        f"the machines' Python, {python}, lacks {', '.join(missing)}",
-        f"Install with: {shell.join([python, '-m', 'pip', 'install', *packages])}",
+        f"the machines' Python, {interpreter}, lacks {', '.join(missing)}",
+        f"Install with: {shell.join([interpreter, '-m', 'pip', 'install', *packages])}",
         "Or choose another environment with --conda-env or --venv.",
     )

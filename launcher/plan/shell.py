@@ -28,11 +28,12 @@ class Placeholder:
 
 
 def variable(name: str) -> str:
+    """Return the part of a word that the shell will replace with this variable's value."""
     return f"\0{name}\0"
 
 
 def readable(word: str) -> str:
-    """A word for people and for JSON: `<port>` for a placeholder, `${PATH}` for a variable."""
+    """Show a word to people and in JSON: `<port>` for a placeholder, `${PATH}` for a variable."""
     return re.sub("\0(.*?)\0", lambda m: f"<{m[1]}>" if m[1].islower() else f"${{{m[1]}}}", word)
 
 
@@ -43,9 +44,8 @@ def quote(word: str) -> str:
         return f"'{word}'" if re.fullmatch(r"=[\w.-]*", word) else shlex.quote(word)
     if len(parts) % 2 == 0 or not all(map(_NAME.fullmatch, parts[1::2])):
         raise UsageError(f"{word[:200]!r} holds a NUL character, which no name or argument can")
-    return "".join(
-        f'"${part}"' if at % 2 else part and quote(part) for at, part in enumerate(parts)
-    )
+    # Text and variables' names alternate.
+    return "".join(f'"${part}"' if at % 2 else quote(part) for at, part in enumerate(parts) if part)
 
 
 def join(words: Iterable[str]) -> str:
@@ -53,7 +53,7 @@ def join(words: Iterable[str]) -> str:
 
 
 def continued(lines: Iterable[Iterable[str]]) -> str:
-    """One command over several lines."""
+    """Write one command over several lines."""
     return " \\\n  ".join(map(join, lines))
 
 
@@ -62,7 +62,7 @@ def exports(env: Mapping[str, str]) -> list[str]:
 
 
 def user_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """The one rule for `$`: a variable's own name stands for its old value; all else is text."""
+    """Turn `--env` values into words: `$NAME` in NAME is its old value, and all else is text."""
     return {
         name: variable(name).join(re.split(rf"\${name}(?![A-Za-z0-9_])|\$\{{{name}\}}", text))
         for name, text in env.items()
@@ -70,7 +70,7 @@ def user_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def overlay(env: Mapping[str, str], changes: Mapping[str, str]) -> dict[str, str]:
-    """`env` with `changes` on top; a variable that refers to itself builds on its earlier value."""
+    """Put `changes` on top of `env`. A variable that refers to itself builds on its old value."""
     return {**env} | {
         name: word.replace(variable(name), env.get(name, variable(name)))
         for name, word in changes.items()

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 def new_pem() -> str:
-    """A private key and its self-signed certificate."""
+    """Return a new private key and its self-signed certificate."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "gpulaunch")])
     # Machines' clocks may be wrong by years. What limits the key is that they forget it.

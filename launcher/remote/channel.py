@@ -1,4 +1,4 @@
-"""One long-lived connection to a machine's agent, shared by any number of threads."""
+"""The channel to a machine's agent: one long-lived stream, shared by any number of threads."""
 
 import errno
 import hashlib
@@ -10,14 +10,17 @@ from base64 import b64encode
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from ..agent import wire
+from .. import kept_code
+from ..common import wire
+from ..common.protocol.frames import Reply, Request, ShellProfile
 from ..errors import MachineError
 from ..plan.facts import Facts
+from ..timeouts import silence_seconds
+from .client import AgentClient
 from .login import CANNOT_WRITE
-from .stream import Line, Stream, silence_seconds
+from .stream import Stream, WatchedStream
 
 _WANT_SOURCE = b"gpulaunch agent wanted"
 # The agent is unpacked once for each version, because what outlives the connection needs it there.
@@ -30,14 +33,14 @@ def load(root, version, **options):
         print({_WANT_SOURCE.decode()!r}, flush=True)
         sources = json.loads(zlib.decompress(base64.b64decode(sys.stdin.buffer.readline())))
         python = "$(command -v python3 || echo %s)" % shlex.quote(sys.executable)
-        sources["../bin/python"] = '#!/bin/sh\\nexec "%s" "$@"\\n' % python
+        sources["bin/python"] = '#!/bin/sh\\nexec "%s" "$@"\\n' % python
         os.makedirs(os.path.dirname(root), 0o700, exist_ok=True)
         os.makedirs(root, 0o700, exist_ok=True)
         partial = "%s.%d" % (code, os.getpid())
-        for folder in ("gpulaunch_agent", "bin"):
-            os.makedirs(os.path.join(partial, folder), exist_ok=True)
         for name, text in sources.items():
-            with open(os.path.join(partial, "gpulaunch_agent", name), "wb") as file:
+            path = os.path.join(partial, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
                 file.write(os.fsencode(text))
         os.chmod(os.path.join(partial, "bin", "python"), 0o755)
         try:
@@ -45,7 +48,7 @@ def load(root, version, **options):
         except OSError:
             shutil.rmtree(partial)
     sys.path.insert(0, code)
-    from gpulaunch_agent.server import serve
+    from gpulaunch_agent.agent.server import serve
     serve(root, **options)
 def start(*arguments, **options):
     try:
@@ -60,61 +63,65 @@ _REMEDIES = {
 
 
 class Channel:
-    """Making one starts the agent, and waits until it answers."""
+    """Numbered requests and replies over one stream. Making one starts the agent, and waits."""
 
     def __init__(self, stream: Stream, label: str, machine: Facts) -> None:
         self.label = label
+        self.index = machine.index
         self._compress = not machine.is_local
-        self._line = Line(stream, label, silence_seconds())
+        self._stream = WatchedStream(stream, label, silence_seconds())
         self._ids = itertools.count()
-        self._pending: dict[int, Future[tuple[Any, bytes]]] = {}
-        self._sending = threading.Lock()
-        self._booking = threading.Lock()
+        self._pending: dict[int, Future[Any]] = {}
+        self._send_lock = threading.Lock()
+        self._pending_lock = threading.Lock()
         version, source = _agent_source()
         options = {
-            "profile": {
-                "login": not machine.is_local,
-                "env": dict(machine.identity),
-                "activate": machine.activate,
-            },
+            "profile": ShellProfile(
+                login=not machine.is_local, env=dict(machine.identity), activate=machine.activate
+            ),
             "compress": self._compress,
             "heartbeat": silence_seconds() / 5,
         }
-        self._line.start(f"{_LOADER}start({machine.state!r}, {version!r}, **{options!r})")
-        if self._line.read_until(wire.GREETING, _WANT_SOURCE) != wire.GREETING:
-            self._line.send(_packed(source))
-            self._line.read_until(wire.GREETING)
+        self._stream.start(f"{_LOADER}start({machine.state!r}, {version!r}, **{options!r})")
+        if self._stream.read_until(wire.GREETING, _WANT_SOURCE) != wire.GREETING:
+            self._stream.send(_packed(source))
+            self._stream.read_until(wire.GREETING)
         threading.Thread(target=self._read, daemon=True).start()
 
     @property
     def is_open(self) -> bool:
-        return self._line.error is None
+        return self._stream.error is None
 
-    def call(self, operation: str, **arguments: Any) -> Any:
-        """Run one of the agent's operations. A file error there is an OSError here."""
-        return self.exchange(operation, **arguments)[0]
+    @property
+    def agent(self) -> AgentClient:
+        """A client whose requests fail when this channel is lost."""
+        return AgentClient(self)
 
-    def exchange(self, operation: str, data: bytes = b"", **arguments: Any) -> tuple[Any, bytes]:
-        """`call`, with bytes in both directions."""
-        reply: Future[tuple[Any, bytes]] = Future()
+    @property
+    def agent_if_connected(self) -> AgentClient | None:
+        return self.agent if self.is_open else None
+
+    def request(self, operation: str, arguments: dict[str, Any], data: bytes) -> Any:
+        """Send a request for `AgentClient`, and return what the handler returned."""
+        reply: Future[Any] = Future()
         number = next(self._ids)
-        request = {"id": number, "operation": operation, "arguments": arguments}
+        request = Request(id=number, operation=operation, arguments=arguments)
         frame = wire.frame(request, data, self._compress)
-        with self._booking:
-            if self._line.error:
-                raise self._line.error
+        with self._pending_lock:
+            if self._stream.error:
+                raise self._stream.error
             self._pending[number] = reply
         try:
-            with self._sending:
-                self._line.send(frame)
+            with self._send_lock:
+                self._stream.send(frame)
         except KeyboardInterrupt:
             self.close()  # Half a frame may have gone.
             raise
         return reply.result()
 
     def close(self) -> None:
-        error = self._line.close()
-        with self._booking:
+        error = self._stream.close()
+        with self._pending_lock:
             pending, self._pending = self._pending, {}
         for reply in pending.values():
             reply.set_exception(error)
@@ -123,30 +130,38 @@ class Channel:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    self._deliver(*wire.receive(self._line.reader))
+                    self._deliver(*wire.receive(self._stream.reader))
         finally:
             self.close()
 
-    def _deliver(self, header: dict[str, Any], data: bytes) -> None:
-        with self._booking:
-            reply = self._pending.pop(header["id"], None)
-        if reply is None:
+    def _deliver(self, header: Reply, data: bytes) -> None:
+        if (request_id := header["id"]) is None:
             return  # A heartbeat.
-        if "value" in header:
-            reply.set_result((header["value"], data))
-        elif "fault" in header:
-            reply.set_exception(MachineError(f"the agent failed on {self.label}", header["fault"]))
+        with self._pending_lock:
+            reply = self._pending.pop(request_id, None)
+        if reply is None:
+            return  # The channel was closed meanwhile.
+        if header.get("has_data"):
+            reply.set_result((header["value"], data) if "value" in header else data)
+        elif "value" in header:
+            reply.set_result(header["value"])
+        elif "traceback" in header:
+            problem = f"the agent failed on {self.label}"
+            reply.set_exception(MachineError(problem, header["traceback"]))
         else:
             number, reason, path = header["os_error"]
-            remedy = _REMEDIES.get(number, "")
+            remedy = _REMEDIES.get(number or 0, "")
             reason = f"{reason} on {self.label}{remedy}"
             reply.set_exception(OSError(number, reason, path) if number else OSError(reason))
 
 
 @cache
 def _agent_source() -> tuple[str, bytes]:
-    paths = sorted(Path(wire.__file__).parent.iterdir())
-    sources = {p.name: p.read_text("utf-8") for p in paths if p.suffix in (".py", ".bash")}
+    """Return the agent's version and its source files, as the package `gpulaunch_agent`."""
+    sources = {"gpulaunch_agent/__init__.py": ""}
+    for package in ("agent", "common"):
+        for name, text in kept_code.read_folder(package).items():
+            sources[f"gpulaunch_agent/{name}"] = text
     source = json.dumps(sources).encode()
     return hashlib.sha256(source).hexdigest()[:16], source
 

@@ -14,7 +14,10 @@ _PYTHONS = (
 
 
 def command(python: str | None) -> str:
-    """Starts STARTER, under any login shell, with a known Python or else the first that will do."""
+    """Return the command that runs STARTER, with a known Python or else the first that will do.
+
+    It works under any login shell.
+    """
     start = f'-I -S -c "{STARTER}" gpulaunch-agent'
     known = f"test -x {python} && exec {python} {start}; " if _is_plain(python) else ""
     check = '"import sys;sys.exit(sys.version_info<(3,8))"'
@@ -42,7 +45,7 @@ def changed_host_key(label: str, remedy: str) -> MachineError:
 
 
 def explain_exit(label: str, status: int | None, errors: str) -> MachineError:
-    """For a login that worked, after which the command ended."""
+    """Return the error for a login that worked, after which the command ended."""
     if _NO_PYTHON in errors:
         return MachineError(
             f"{label} has no Python 3.8 or later",

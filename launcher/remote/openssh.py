@@ -10,16 +10,19 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .. import store
+from .. import state_dir
 from ..errors import GpulaunchError, MachineError, UsageError
+from ..timeouts import silence_seconds
 from . import login
-from .stream import ProcessStream, Stream, silence_seconds
+from .stream import ProcessStream, Stream
 
 _SHARED_SECONDS = 120  # How long a connection is kept for the next command.
 
 
 @dataclass(frozen=True)
 class OpenSsh:
+    """How to log in to one host with the system's `ssh`."""
+
     host: str
     user: str | None = None
     port: int | None = None
@@ -31,6 +34,7 @@ class OpenSsh:
     is_proxied: bool = False
 
     def configured(self) -> "OpenSsh":
+        """Return a copy that knows what the user's ssh config says about this host."""
         config = dict(self.config())
         return replace(
             self,
@@ -41,7 +45,7 @@ class OpenSsh:
         )
 
     def config(self) -> list[tuple[str, str]]:
-        """Every setting that ssh has for this host."""
+        """Return every setting that ssh has for this host."""
         try:
             shown = subprocess.run(
                 ["ssh", "-G", *self._destination()],
@@ -53,23 +57,24 @@ class OpenSsh:
             raise GpulaunchError("there is no ssh on PATH", "Install OpenSSH's client.") from None
         if shown.returncode:
             raise UsageError(f"ssh cannot read its settings for {self.host}", shown.stderr.strip())
-        return [
-            (key, value) for key, _, value in (s.partition(" ") for s in shown.stdout.splitlines())
-        ]
+        lines = (line.partition(" ") for line in shown.stdout.splitlines())
+        return [(key, value) for key, _, value in lines]
 
     def open(self, label: str) -> Stream:
+        """Log in, and return the stream to a Python process there."""
         quiet = ["-T", "-oBatchMode=yes", "-oClearAllForwardings=yes", "-oForwardX11=no"]
         argv = [*self.argv(*quiet, *self._sharing()), login.command(self.python)]
         return ProcessStream(argv, lambda status, errors: self._explain(label, status, errors))
 
     def argv(self, *options: str) -> list[str]:
-        """An ssh command line, to which a remote command may be added."""
+        """Return an ssh command line, to which a remote command may be added."""
         fixed = [f"-o{key}={value}" for key, value in self.options().items()]
         return ["ssh", *options, *fixed, *self._destination()]
 
     def options(self) -> dict[str, str]:
+        """Return the settings that override the user's ssh config."""
         # ssh writes a new host's key to the first file, which is ours, and checks all of them.
-        ours = config_path(str(store.folder() / "known_hosts"))
+        ours = config_path(str(state_dir.folder() / "known_hosts"))
         # `ssh -G` puts only a space between the user's files, whose names may have spaces too.
         theirs = (
             config_word(p) if " " in p else p for p in re.split(" (?=[/~])", self.known_hosts)
@@ -94,13 +99,15 @@ class OpenSsh:
 
     def _destination(self) -> list[str]:
         user = ["-l", self.user] if self.user else []
-        return [*user, *(["-p", str(self.port)] if self.port else []), "--", self.host]
+        port = ["-p", str(self.port)] if self.port else []
+        return [*user, *port, "--", self.host]
 
     def _sharing(self) -> list[str]:
         folder = None if self.shares_itself else _socket_folder()
         if not folder:
             return []
-        name = hashlib.sha256(repr((store.home(), self._destination())).encode()).hexdigest()[:20]
+        identity = repr((state_dir.home(), self._destination()))
+        name = hashlib.sha256(identity.encode()).hexdigest()[:20]
         return [
             "-oControlMaster=auto",
             f"-oControlPath={folder / name}",
@@ -112,8 +119,10 @@ class OpenSsh:
             return login.explain_exit(label, status, errors)
         by_hand = shlex.join(["ssh", *(word for word in self._destination() if word != "--")])
         if "IDENTIFICATION HAS CHANGED" in errors:
-            place = re.search(r"Offending \S+ key in (.+):(\d+)", errors)
-            where = f"line {place[2]} of {place[1]}" if place else "its old key from known_hosts"
+            offending = re.search(r"Offending \S+ key in (.+):(\d+)", errors)
+            where = "its old key from known_hosts"
+            if offending:
+                where = f"line {offending[2]} of {offending[1]}"
             return login.changed_host_key(label, f"If it was reinstalled, delete {where}.")
         if "Host key verification failed" in errors:
             return MachineError(
@@ -132,7 +141,7 @@ class OpenSsh:
 
 @dataclass(frozen=True)
 class PinnedSsh(OpenSsh):
-    """For a machine whose keys are ours. No config, key or known host of the user's applies."""
+    """A login to a machine whose keys are ours. None of the user's ssh settings applies."""
 
     key_file: str = ""
     alias: str = ""  # Its name in `known_hosts`, since addresses are reused.
@@ -157,7 +166,7 @@ class PinnedSsh(OpenSsh):
 
 
 def config_word(text: str) -> str:
-    """One value in ssh's config, or after its -o."""
+    """Quote one value for ssh's config, or for its -o."""
     if re.search(r"[\0\r\n]|\$\{", text):
         raise UsageError(
             f"ssh cannot be given {text!r}: it has no way to quote a line break or ${{"
@@ -166,12 +175,12 @@ def config_word(text: str) -> str:
 
 
 def config_path(path: str) -> str:
-    """For the settings in which ssh replaces %h and its like."""
+    """Quote a path for the settings in which ssh replaces %h and its like."""
     return config_word(path.replace("%", "%%"))
 
 
 def _socket_folder() -> Path | None:
-    """A private folder with a short path: a socket's path holds only about 100 bytes."""
+    """Return a private folder with a short path: a socket's path holds only about 100 bytes."""
     folder = Path(f"/tmp/gpulaunch-{os.getuid()}")
     try:
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -10,12 +10,12 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from .. import store
-from ..agent import files
-from ..agent.files import FOLDER, LINK, Entry
+from .. import state_dir
+from ..common import file_tree
+from ..common.file_tree import FOLDER, LINK, Entry
 from ..errors import UsageError
+from ..formatting import size_text
 from ..spec import ignore
-from ..spec.units import size_text
 
 IGNORE_FILE = ".gpulaunchignore"
 RUNS_FOLDER = "gpulaunch-runs"
@@ -31,6 +31,8 @@ _SCRIPT_SUFFIXES = (".sh", ".bash")
 
 @dataclass(frozen=True)
 class Selection:
+    """The files and links of a folder that are to be synced."""
+
     root: Path
     entries: tuple[Entry, ...]
     warnings: tuple[str, ...]
@@ -41,24 +43,31 @@ class Selection:
 
 
 def select(folder: Path, limit: int, leave_out: Iterable[Path] = ()) -> Selection:
-    """The files and links to sync from `folder`. More than `limit` bytes is an error."""
+    """Return the files and links to sync from `folder`. More than `limit` bytes is an error."""
     root = folder.expanduser().resolve()
     if not root.is_dir():
         raise UsageError(f"cannot sync {folder}: it is not a folder")
-    skip = _skipper(root, [*leave_out, store.home()])
+    skip = skipper(root, [*leave_out, state_dir.home()])
     paths = list(islice(_paths(root, skip), MOST_FILES + 1))
     if len(paths) > MOST_FILES:
         raise _too_many(root, paths)
     entries = []
     for path in sorted(set(paths)):
         with suppress(FileNotFoundError, NotADirectoryError):  # Deleted, but git still lists it.
-            entry = files.describe(str(root), path)
+            entry = file_tree.describe(str(root), path)
             if entry and entry.kind != FOLDER:
                 entries.append(entry)
     selection = Selection(root, tuple(entries), tuple(_warnings(root, entries)))
     if selection.size > limit:
         raise _too_large(selection, limit)
     return selection
+
+
+def git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+    """Run git in a folder, and capture its output."""
+    # Under a git hook these variables would point every call at one repository.
+    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    return subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True)
 
 
 def _paths(root: Path, skip: Callable[[str], bool], inside: str = "") -> Iterator[str]:
@@ -79,17 +88,11 @@ def _paths(root: Path, skip: Callable[[str], bool], inside: str = "") -> Iterato
 
 
 def _git_list(folder: Path) -> list[str] | None:
-    """Git's tracked and untracked files, or None where git has no say."""
+    """Return git's tracked and untracked files, or None where git has no say."""
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return None
-    # Under a git hook these variables would point every call at one repository.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
-
-    def git(*arguments: str) -> subprocess.CompletedProcess[bytes]:
-        return subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True)
-
     try:
-        listing = git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        listing = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     except FileNotFoundError:
         return None
     if listing.returncode:
@@ -100,13 +103,13 @@ def _git_list(folder: Path) -> list[str] | None:
         if name.endswith(".gitignore"):
             ignore.check_that_git_reads(folder / name)
     # A folder that the repository around it ignores is, for our purpose, outside git.
-    return None if not names and git("check-ignore", "-q", ".").returncode == 0 else names
+    return None if not names and git(folder, "check-ignore", "-q", ".").returncode == 0 else names
 
 
 def _walk(
     root: Path, inside: str, rules: list[tuple[str, ignore.Rules]], skip: Callable[[str], bool]
 ) -> Iterator[str]:
-    """Outside a repository, each folder's .gitignore applies as git would apply it."""
+    """Yield the files of a folder outside git, applying each .gitignore as git would."""
     own = ignore.read(root / inside / ".gitignore")
     rules = [(inside, own), *rules] if own else rules
     with os.scandir(root / inside) as listing:
@@ -114,13 +117,24 @@ def _walk(
             (os.path.join(inside, c.name), c.is_dir(follow_symlinks=False)) for c in listing
         ]
     for path, is_folder in children:
-        verdicts = (rule(path[len(base) :].lstrip("/") + "/" * is_folder) for base, rule in rules)
-        if skip(path) or next((verdict for verdict in verdicts if verdict is not None), False):
+        if skip(path) or _is_ignored(f"{path}/" if is_folder else path, rules):
             continue
-        yield from _walk(root, path, rules, skip) if is_folder else [path]
+        if is_folder:
+            yield from _walk(root, path, rules, skip)
+        else:
+            yield path
 
 
-def _skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
+def _is_ignored(path: str, rules: list[tuple[str, ignore.Rules]]) -> bool:
+    """Return what the innermost .gitignore with a matching line says."""
+    for base, rule in rules:
+        if (is_ignored := rule(path[len(base) :].lstrip("/"))) is not None:
+            return is_ignored
+    return False
+
+
+def skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
+    """Return a test of whether a path is kept from the sync, whatever git says of it."""
     ignored = ignore.read(root / IGNORE_FILE)
     left_out = {os.path.relpath(path.resolve(), root) for path in leave_out}
 
@@ -142,14 +156,11 @@ def _skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
             return True
         is_folder = os.path.isdir(full := f"{root}/{path}")
         # A virtual environment holds absolute paths, and works only where it was made.
-        is_marked = is_folder and any(map(os.path.exists, _marks(full)))
-        return is_marked or bool(ignored and ignored(path + "/" * is_folder))
+        if is_folder and any(os.path.exists(f"{full}/{m}") for m in (NO_SYNC_MARK, "pyvenv.cfg")):
+            return True
+        return bool(ignored and ignored(f"{path}/" if is_folder else path))
 
     return skip
-
-
-def _marks(folder: str) -> list[str]:
-    return [os.path.join(folder, name) for name in (NO_SYNC_MARK, "pyvenv.cfg")]
 
 
 def _warnings(root: Path, entries: list[Entry]) -> Iterator[str]:

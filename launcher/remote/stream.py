@@ -1,19 +1,17 @@
 """A byte stream to a Python process on a machine, and the first words said over it."""
 
 import io
-import os
 import socket
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..errors import MachineError, Unreachable, UsageError
-from ..spec import units
+from ..errors import MachineError, Unreachable
 
 _MOST_CHATTER = 4 << 20
 _READY = str(7**20).encode()
@@ -36,21 +34,6 @@ class Stream(Protocol):
         """End the connection, waking any reader or writer. Returns why it had ended, if known."""
 
 
-def silence_seconds() -> float:
-    """How long a machine may say nothing before its connection counts as lost."""
-    return seconds_from("GPULAUNCH_NETWORK_TIMEOUT", 20)
-
-
-def reconnect_seconds() -> float:
-    """How long a lost connection is tried again."""
-    return seconds_from("GPULAUNCH_RECONNECT_TIMEOUT", 120)
-
-
-def hang_warning_seconds() -> float:
-    """By default half of what NCCL waits, so that the ranks are still there to be asked."""
-    return seconds_from("GPULAUNCH_HANG_WARNING", 300)
-
-
 class ProcessStream:
     """A stream through a child process. `explain` turns its status and stderr into an error."""
 
@@ -67,7 +50,7 @@ class ProcessStream:
         self._socket, far_end = socket.socketpair()
         self._has_ended = False
         with far_end:
-            # In its own session, Ctrl-C at the terminal does not cut the link that clean-up needs.
+            # In its own session, Ctrl-C at the terminal does not cut what clean-up needs.
             self._process = subprocess.Popen(
                 argv,
                 stdin=far_end.fileno(),
@@ -104,13 +87,13 @@ class ProcessStream:
 
     def _reap(self) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)  # It ends by itself, having tidied up, unless the link is dead.
+            self._process.wait(5)  # It tidies up and ends, unless the network is down.
         self._process.kill()
         self._process.wait()
 
 
-class Line:
-    """A stream that is watched: it is closed when nothing has come over it for too long."""
+class WatchedStream:
+    """A stream that is closed when nothing has come over it for too long."""
 
     def __init__(self, stream: Stream, label: str, silence: float) -> None:
         self.label = label
@@ -125,19 +108,18 @@ class Line:
 
     def start(self, program: str) -> None:
         """Have the Python process at the far end run a program."""
-        with self.guarded():
-            self.send(b"\n" * 8)  # For a start-up file that reads its input.
-            self.read_until(_READY)
-            self.send(f"exec({program!a})\n".encode())
+        self.send(b"\n" * 8)  # For a start-up file that reads its input.
+        self.read_until(_READY)
+        self.send(f"exec({program!a})\n".encode())
 
     def send(self, data: bytes) -> None:
         with suppress(OSError, EOFError):  # The reader finds out why.
             self._stream.sendall(data)
 
     def read_until(self, *wanted: bytes) -> bytes:
-        """Skip lines up to one that starts with any of these."""
+        """Skip lines up to one that starts with any of these, and return that one."""
         room = _MOST_CHATTER
-        with self.guarded():
+        try:
             while not (line := self.reader.readline(_MOST_CHATTER)).startswith(wanted):
                 if not line:
                     raise EOFError
@@ -149,16 +131,11 @@ class Line:
                         )
                     )
             return line
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Turns the end of the stream into the error that explains it."""
-        try:
-            yield
         except (EOFError, OSError):
-            raise self.close() from None
+            raise self.close() from None  # The error that explains the stream's end.
 
     def close(self, reason: MachineError | None = None) -> MachineError:
+        """Close it, and return the error that explains its end. The first reason given stays."""
         with self._closing:
             if self.error is None:
                 own = self._stream.close()
@@ -167,7 +144,7 @@ class Line:
             return self.error
 
     def detach(self) -> None:
-        """Stop watching, and leave the stream open for another line. Nothing may be unread."""
+        """Stop watching, and leave the stream open for another user. Nothing may be unread."""
         self._closed.set()
 
     def _heard(self) -> None:
@@ -198,10 +175,3 @@ class _Reader(io.RawIOBase):
         buffer[: len(data)] = data
         self._heard()
         return len(data)
-
-
-def seconds_from(variable: str, default: float) -> float:
-    with suppress(ValueError):
-        if (seconds := units.number(os.environ.get(variable) or str(default))) >= 1:
-            return seconds
-    raise UsageError(f"{variable}: expected a number of seconds, from 1 to 1,000,000")

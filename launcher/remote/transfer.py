@@ -8,33 +8,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from ..agent import files
-from ..agent.files import FILE, Entry
+from ..common import file_tree
+from ..common.file_tree import FILE, Entry
+from ..common.protocol.files import Extent, Spans
 from ..errors import MachineError
 from .channel import Channel
 
 _BATCH_BYTES = 2 << 20
 _BATCH_FILES = 2000
 
-
 # Told the size of each batch that has been copied.
 Counter = Callable[[int], None]
 
-
-# Stretches of a list, each as its start and stop.
-Spans = Sequence[Sequence[int]]
-
-
-def _ignore(size: int) -> None:
-    pass
-
-
-class Piece(NamedTuple):
-    entry: Entry
-    offset: int
-    length: int
+_Batch = list[tuple[Entry, int, int]]  # Each entry, with the offset and length of its bytes in it.
 
 
 class Manifest:
@@ -43,26 +30,31 @@ class Manifest:
     def __init__(self, entries: Sequence[Entry], *, prune: bool) -> None:
         self._text = json.dumps(entries, separators=(",", ":")).encode()
         self._version = hashlib.sha256(self._text).hexdigest() if prune else None
+        self.is_new = False  # Some machine had another list, and may have dropped entries of it.
 
     @cached_property
     def _packed(self) -> bytes:
         return zlib.compress(self._text, 3)
 
     def missing(self, channel: Channel, target: str) -> Spans:
-        """The positions of the entries that differ in `target`.
+        """Return the positions of the entries that differ in `target`.
 
         With `prune`, what was sent there before and is not listed now is deleted.
         """
         if not self._version:
-            return list(channel.exchange("differences", self._packed, root=target)[0])
-        ask = {"root": target, "version": self._version}
-        known = channel.call("mirror", **ask)
-        return list(channel.exchange("mirror", self._packed, **ask)[0] if known is None else known)
+            return channel.agent.differences(target, self._packed)
+        spans = channel.agent.mirror(target, self._version)
+        if spans is None:  # The machine has not seen this list.
+            self.is_new = True
+            spans = channel.agent.mirror(target, self._version, self._packed)
+        assert spans is not None
+        return spans
 
 
-def read_batches(source: Path, entries: Iterable[Entry]) -> Iterator[tuple[list[Piece], bytes]]:
+def read_batches(source: Path, entries: Iterable[Entry]) -> Iterator[tuple[_Batch, bytes]]:
+    """Yield each batch of the local tree `source`, with its bytes."""
     for batch in _batches(entries):
-        yield batch, files.read_pieces(str(source), _reads(batch))
+        yield batch, file_tree.read_pieces(str(source), _extents(batch))
 
 
 def send(
@@ -70,20 +62,18 @@ def send(
     source: Path,
     entries: Iterable[Entry],
     target: str,
-    count: Counter = _ignore,
-    confine: bool = False,
+    count: Counter,
+    confine: bool,
 ) -> None:
     """Copy entries of the local tree `source` into the machine's tree `target`."""
     token = os.urandom(4).hex()
     try:
         for batch, data in read_batches(source, entries):
-            channel.exchange(
-                "write_pieces", data, root=target, pieces=batch, token=token, confine=confine
-            )
+            channel.agent.write_pieces(target, batch, token, data, confine)
             count(len(data))
     except BaseException:
         with suppress(OSError, MachineError):
-            channel.call("abandon", token=token)
+            channel.agent.abandon_transfer(token)
         raise
 
 
@@ -93,32 +83,32 @@ def fetch(
     entries: Iterable[Entry],
     target: Path,
     rename: Callable[[str], str] = lambda path: path,
-    count: Counter = _ignore,
+    count: Counter = lambda size: None,
 ) -> None:
     """Copy entries of the machine's tree `source` into `target`, and never outside it."""
     token = os.urandom(4).hex()
     last = str(target)
     try:
         for batch in _batches(entries):
-            data = channel.exchange("read_pieces", root=source, pieces=_reads(batch))[1]
+            data = channel.agent.read_pieces(source, _extents(batch))
             renamed = [(e._replace(path=rename(e.path)), start, size) for e, start, size in batch]
-            files.write_pieces(str(target), renamed, token, data, confine=True)
-            last = files.join(str(target), renamed[-1][0].path)
+            file_tree.write_pieces(str(target), renamed, token, data, confine=True)
+            last = file_tree.join(str(target), renamed[-1][0].path)
             count(len(data))
     except BaseException:
         with suppress(OSError):
-            os.remove(files.partial_name(last, token))
+            os.remove(file_tree.partial_name(last, token))
         raise
 
 
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
+def _batches(entries: Iterable[Entry]) -> Iterator[_Batch]:
+    batch: _Batch = []
     room = _BATCH_BYTES
     for entry in entries:
         offset = 0
         while True:
             length = min(entry.size - offset, room)
-            batch.append(Piece(entry, offset, length))
+            batch.append((entry, offset, length))
             offset += length
             room -= length
             if not room or len(batch) == _BATCH_FILES:
@@ -130,5 +120,5 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _reads(batch: list[Piece]) -> list[tuple[str, int, int, int]]:
+def _extents(batch: _Batch) -> list[Extent]:
     return [(e.path, e.inode, start, size) for e, start, size in batch if e.kind == FILE]

@@ -1,1 +1,1 @@
-"""Runs: their records, their supervisor, their logs and their results."""
+"""A run as any process sees it: planning, submitting, its record, its logs and its limits."""

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,18 +13,21 @@ from typing import Any
 from ..clouds import registry
 from ..clouds.base import Needs, Preview, Request
 from ..cluster import machines
-from ..cluster.reuse import reusable
+from ..cluster.machines import reusable
+from ..common import file_tree
+from ..common.protocol.storage import ARCHIVE_ENDINGS
 from ..errors import GpulaunchError, UsageError
+from ..formatting import size_text
 from ..plan import build, needs
 from ..plan.build import MachinePlan
 from ..plan.facts import Facts
 from ..plan.shell import Placeholder
 from ..remote.selection import RUNS_FOLDER, Selection, select
+from ..spec import command_options, launchers, storage, uv
 from ..spec.command import Command
-from ..spec.rental import PAID_CLOUDS
 from ..spec.run import RunSpec
-from . import access, room
-from . import record as records
+from . import buckets, provenance, worst_case
+from .record import run_numbers
 from .redaction import redacted
 
 
@@ -38,6 +42,8 @@ class Plan:
     preview: Preview
     selection: Selection | None
     machines: list[MachinePlan]
+    resume_from: Path | None = None  # A checkpoint folder on the client. `submit` chooses it.
+    checkout: provenance.Checkout | None = None
 
     @property
     def shown(self) -> RunSpec:
@@ -46,7 +52,10 @@ class Plan:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.preview.notes, *build.notes(self.spec, self.preview.machines)]
+        notes = [*self.preview.notes, *build.notes(self.spec, self.preview.machines)]
+        if self.selection:
+            notes += uv.notes(self.spec.command, {entry.path for entry in self.selection.entries})
+        return notes
 
     @property
     def placeholders(self) -> list[Placeholder]:
@@ -55,14 +64,18 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return list(self.selection.warnings) if self.selection else []
+        of_files = self.selection.warnings if self.selection else []
+        return [*of_files, *worst_case.warnings(self.spec, self.is_new_job)]
+
+    @property
+    def worst_case(self) -> list[str]:
+        return worst_case.lines(self.spec, self.is_new_job)
 
     def as_json(self) -> dict[str, Any]:
-        sync = self.selection and {
-            "from": str(self.selection.root),
-            "files": [entry.path for entry in self.selection.entries],
-            "bytes": self.selection.size,
-        }
+        sync = None
+        if self.selection:
+            files = [entry.path for entry in self.selection.entries]
+            sync = {"from": str(self.selection.root), "files": files, "bytes": self.selection.size}
         return {
             "name": self.spec.name,
             "run": self.number,
@@ -83,11 +96,12 @@ class Plan:
             "output": str(self.output),
             "notes": self.notes,
             "warnings": self.warnings,
+            "worst_case": self.worst_case,
         }
 
 
 def preview(cloud: str, name: str, wanted: Request, online: bool) -> tuple[Preview, bool]:
-    """The machines that a run would use, and whether they have to be made."""
+    """Return the machines that a run would use, and whether they have to be made."""
     provider = registry.get(cloud)
     existing, missing = reusable(provider, name, wanted, online)
     if not existing and not missing:
@@ -104,57 +118,74 @@ def plan(
     *,
     online: bool = True,
 ) -> Plan:
-    """Changes nothing. Raises UsageError for what is sure to fail.
+    """Plan a run, and change nothing. Raises UsageError for what is sure to fail.
 
     Workers start in `directories`, one for each machine, or else in the synced folder. Unless
     `online`, nothing is asked of a cloud or a host, and placeholders stand for their answers.
     """
     seen, is_new_job = preview(spec.cloud, spec.name, machines.request_for(spec), online)
-    spec = access.settle(access.with_mounts(spec)) if online else access.with_mounts(spec)
-    number = max(records.numbers(spec.name), default=0) + 1
-    while output is None and _default_output(spec.name, number).exists():
+    spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
+    if online:
+        spec = buckets.resolve(spec)
+    number = max(run_numbers(spec.name), default=0) + 1
+    while output is None and Path(RUNS_FOLDER, spec.name, str(number)).exists():
         number += 1
-    output = _check_output(output or _default_output(spec.name, number))
-    selection = selection_for(spec, output)
-    if selection:
+    output = _check_output(output or Path(RUNS_FOLDER, spec.name, str(number)))
+    selection = checkout = None
+    if spec.workdir is not None:
+        leave_out = [output, Path(spec.data)] if spec.data else [output]
+        selection = select(Path(spec.workdir), spec.sync_limit, leave_out)
         spec = replace(spec, command=_locate(spec, selection, is_new_job, seen.machines[0]))
-    room.check(spec, seen.disk)
+        if is_new_job and not spec.setup:
+            _check_launcher_config(spec.command, selection)
+        if checkout := provenance.checkout_of(selection):
+            spec = replace(spec, git_commit=checkout.commit, git_dirty=checkout.is_dirty)
+        _check_checkpoint_dir(spec, selection)
+    check_disk_space(spec, seen.disk)
     directories = directories or [machine.workdir for machine in seen.machines]
     plans = build.machine_plans(redacted(spec), seen.machines, directories, number)
-    return Plan(spec, number, output, is_new_job, seen, selection, plans)
+    return Plan(spec, number, output, is_new_job, seen, selection, plans, checkout=checkout)
 
 
-def check_ready(planned: Plan) -> None:
-    """What a real run needs beyond a sound plan."""
-    spec = planned.spec
-    for name in spec.secret:
-        if name not in os.environ:
-            raise UsageError(f"the secret {name} is not set here", f"Export {name} first.")
-    memory = needs.memory(spec, [len(machine.ranks) for machine in planned.machines])
+def check_ready(plan: Plan) -> None:
+    """Check what a real run needs beyond a sound plan."""
+    spec = plan.spec
+    check_secrets(spec)
+    memory = needs.memory(spec, [len(machine.ranks) for machine in plan.machines])
     # Set-up, the user's variables and an older job's shell can all bring in what is missing here.
-    changes = spec.setup or spec.conda_env or spec.venv or {"PATH", "PYTHONPATH"} & set(spec.env)
-    is_plain = planned.is_new_job and not changes
+    changes = spec.may_install or {"PATH", "PYTHONPATH"} & set(spec.env)
+    is_plain = plan.is_new_job and not changes
     software = Needs(needs.modules(spec), needs.programs(spec)) if is_plain else Needs()
     registry.get(spec.cloud).check(replace(software, memory=memory))
 
 
-def selection_for(spec: RunSpec, output: Path) -> Selection | None:
-    if spec.workdir is None:
-        return None
-    leave_out = [output, *([Path(spec.data)] if spec.data else [])]
-    return select(Path(spec.workdir), spec.sync_limit, leave_out)
+def check_secrets(spec: RunSpec) -> None:
+    for name in spec.secret:
+        if name not in os.environ:
+            raise UsageError(f"the secret {name} is not set here", f"Export {name} first.")
 
 
 def training_package() -> Path:
-    """The folder of gpulaunch_training, found without importing it."""
+    """Find the folder of gpulaunch_training without importing it."""
     found = find_spec("gpulaunch_training")
     if not found or not found.origin:
         raise GpulaunchError("gpulaunch_training is missing", "Install gpulaunch again.")
     return Path(found.origin).parent
 
 
-def _default_output(name: str, number: int) -> Path:
-    return Path(RUNS_FOLDER, name, str(number))
+def unusable_checkpoint_dir(spec: RunSpec, problem: str) -> UsageError:
+    return UsageError(
+        f"--checkpoint-dir: {spec.checkpoint_dir} {problem}",
+        "Name a real folder in the working folder. For storage that all machines share, add "
+        "--shared-dir.",
+    )
+
+
+def _check_checkpoint_dir(spec: RunSpec, selection: Selection) -> None:
+    for entry in selection.entries if spec.checkpoint_dir else ():
+        if f"{spec.checkpoint_dir}/".startswith(f"{entry.path}/"):
+            problem = f"leads through a link to {entry.target}" if entry.target else "is a file"
+            raise unusable_checkpoint_dir(spec, problem)
 
 
 def _check_output(output: Path) -> Path:
@@ -171,8 +202,9 @@ def _check_output(output: Path) -> Path:
 
 
 def _locate(spec: RunSpec, selection: Selection, is_new_job: bool, machine: Facts) -> Command:
-    """The command with its script named as the machines will find it."""
-    command, root = spec.command, selection.root
+    """Return the command with its script named as the machines will find it."""
+    command = spec.command
+    root = selection.root
     if command.script is None:
         return command
     script = Path(command.script)
@@ -188,7 +220,7 @@ def _locate(spec: RunSpec, selection: Selection, is_new_job: bool, machine: Fact
     is_sent = {path, f"{path}/__main__.py", *map(str, Path(path).parents)} & synced
     is_program = not command.is_python and os.sep not in command.script
     if not is_sent:
-        if re.search(r"\s-+\w|\.(py|sh)\s" + r"|\s" * is_program, command.script):
+        if re.search(r"\s" if is_program else r"\s-+\w|\.(py|sh)\s", command.script):
             raise UsageError(
                 f"{command.script.split()[0]} and what follows it are given as one word",
                 "Leave out the quotes around them all, or give each its own item of the list.",
@@ -208,15 +240,24 @@ def _locate(spec: RunSpec, selection: Selection, is_new_job: bool, machine: Fact
     raise UsageError(f"{command.script} is not executable", f"Run: chmod +x {command.script}")
 
 
+def _check_launcher_config(command: Command, selection: Selection) -> None:
+    """Refuse an accelerate config file, in the synced folder, that would not be there."""
+    file = command_options.value(command.launcher_options, "--config-file")
+    if file and not os.path.isabs(file):
+        path = Path(os.path.normpath(file))
+        if not {entry.path for entry in selection.entries} & {*map(str, (path, *path.parents))}:
+            raise _not_synced(file, str(path), selection.root)
+
+
 def _check_outside(spec: RunSpec, script: str, root: Path, machine: Facts) -> None:
     """Refuse an absolute path that new machines are sure to lack."""
-    if spec.setup or spec.conda_env or spec.venv:
+    if spec.may_install:
         return
-    path, home = Path(script), Path.home()
+    path = Path(script)
     if machine.is_local and not path.exists():
         raise UsageError(f"there is no {script}")
-    is_stock = spec.cloud in PAID_CLOUDS and not spec.rental.image
-    if is_stock and path.is_relative_to(home) and not path.is_relative_to(machine.home):
+    is_stock = registry.capabilities(spec.cloud).provisions and not spec.rental.image
+    if is_stock and path.is_relative_to(Path.home()) and not path.is_relative_to(machine.home):
         raise UsageError(
             f"{script} is outside the synced folder, {root}", "Choose its folder with --workdir."
         )
@@ -236,3 +277,28 @@ def _not_synced(script: str, path: str, root: Path) -> UsageError:
         f"there is no {script} in {root}",
         "The script's path starts at --workdir, the synced folder.",
     )
+
+
+def check_disk_space(spec: RunSpec, disk: int | None) -> None:
+    """Raise UsageError if the data cannot fit in `disk`: the largest disk's bytes, if known."""
+    if disk and spec.data and (needed := _least_needed(spec, spec.data)) > disk:
+        raise UsageError(
+            f"--data needs at least {size_text(needed)}, "
+            f"and a machine's whole disk has {size_text(disk)}",
+            "Rent more with --disk-size, or a type with larger NVMe disks.",
+        )
+
+
+def _least_needed(spec: RunSpec, data: str) -> int:
+    """Return the bytes that the data needs. An archive is there twice while it is unpacked."""
+    if data.startswith(storage.REMOTE):
+        return 0
+    if data.startswith(storage.WEB):
+        return 2 * buckets.archive_size(data)
+    if not data.startswith(storage.BUCKETS):
+        return sum(entry.size for entry in file_tree.scan(data, follow=True))
+    with suppress(buckets.Inconclusive):
+        size, is_one_object = buckets.Bucket(spec, data, "--data").least_size()
+        has_ending = storage.label(data).lower().endswith(ARCHIVE_ENDINGS)
+        return 2 * size if is_one_object and has_ending else size
+    return 0

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ..agent.logs import SHORTEST_SECRET
-from ..spec.command import Command
+from ..common.masking import SHORTEST_SECRET
 from ..spec.run import RunSpec
 from ..spec.storage import WEB
 
 
 def redacted(spec: RunSpec) -> RunSpec:
-    """With the values that this process's environment gives its secrets taken out."""
+    """Return the spec with a mark in place of each value that its secrets have in this process."""
     values = {name: os.environ.get(name, "") for name in spec.secret}
     marks = {value: _mark(name) for name, value in values.items() if len(value) >= SHORTEST_SECRET}
     return _rewritten(spec, lambda text: _swap(text, marks))
@@ -31,7 +30,7 @@ def _mark(name: str) -> str:
 
 
 def _swap(text: str, swaps: Mapping[str, str]) -> str:
-    """In one pass and the longest first, since one value may be a part of another or of a mark."""
+    """Replace in one pass, the longest first: a value may be a part of another, or of a mark."""
     pattern = "|".join(map(re.escape, sorted(swaps, key=len, reverse=True)))
     return re.sub(pattern, lambda found: swaps[found[0]], text) if swaps else text
 
@@ -42,9 +41,12 @@ def _rewritten(spec: RunSpec, change: Callable[[str], str]) -> RunSpec:
         program = (*program[:-1], change(program[-1]))
     if data and data.startswith(WEB):
         data = change(data)
+    parts = ("arguments", "uv", "launcher_options", "as_typed")
+    words = {part: tuple(map(change, getattr(spec.command, part))) for part in parts}
     return replace(
         spec,
-        command=Command(program, tuple(map(change, spec.command.arguments))),
+        command=replace(spec.command, program=program, **words),
+        resume_args=tuple(map(change, spec.resume_args)),
         env={name: change(value) for name, value in spec.env.items()},
         setup=change(spec.setup),
         data=data,

@@ -5,19 +5,20 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ..agent import files
-from ..agent.files import FOLDER
-from ..agent.folders import remove_tree
+from ..common import file_tree
+from ..common.file_tree import FOLDER, remove_tree
 from ..remote.selection import Selection
-from ..spec.run import is_environment_file
+from ..spec.conda import is_environment_file
 from . import planning
-from .record import Record
+from .record import RunRecord
 
-PARCELS = "_parcels"
+PAYLOADS = "_parcels"
 
 
 class Snapshot:
-    def __init__(self, record: Record) -> None:
+    """The client's copy of a run's code, its environment file and gpulaunch_training."""
+
+    def __init__(self, record: RunRecord) -> None:
         self._spec = record.spec
         self._root = record.files.snapshot
         self._code = self._root / "code"
@@ -33,18 +34,22 @@ class Snapshot:
             shutil.copy2(str(self._spec.conda_env), self.environment_file)
         skipped = shutil.ignore_patterns("__pycache__")
         shutil.copytree(planning.training_package(), self.library, ignore=skipped)
-        if parcel := self._spec.parcel:
-            shutil.copytree(parcel, self.library / PARCELS / Path(parcel).name)
+        if payload := self._spec.payload:
+            shutil.copytree(payload, self.library / PAYLOADS / Path(payload).name)
 
     @property
     def origin(self) -> Path:
         """The folder that the code came from."""
         return Path(self._spec.workdir or "/").resolve()
 
+    def has(self, path: str) -> bool:
+        """Return whether this file or folder of the code was synced."""
+        return os.path.lexists(self._code / path)
+
     def selection(self) -> Selection | None:
         if self._spec.workdir is None:
             return None
-        entries = (entry for entry in files.scan(str(self._code)) if entry.kind != FOLDER)
+        entries = (entry for entry in file_tree.scan(str(self._code)) if entry.kind != FOLDER)
         return Selection(self._code, tuple(sorted(entries)), ())
 
     def remove(self) -> None:
@@ -53,7 +58,7 @@ class Snapshot:
 
 
 def _copy(selection: Selection, target: Path) -> None:
-    """With times and modes, by which a machine knows that it has a file already."""
+    """Copy with times and modes, by which a machine knows that it has a file already."""
     for folder in {os.path.dirname(entry.path) for entry in selection.entries}:
         (target / folder).mkdir(parents=True, exist_ok=True)
     for entry in selection.entries:

@@ -13,6 +13,7 @@ from .limits import LONGEST_COMMAND, LONGEST_WORD
 from .text import CURLY_QUOTES, ODD_SPACES, UNSEEN, character_name
 
 _PYTHON = re.compile(r"python[0-9.]*")
+_ARGUMENT = re.compile(r"-|[+~]+\w|\w[\w.@/-]*=")  # An option, or an override as Hydra has them.
 _PYTHON_OPTIONS_WITH_VALUE = ("-W", "-X")
 # A quote that is never closed takes all the rest, so that the text is read only once.
 _QUOTED = re.compile(r"""\\.|'[^']*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
@@ -27,14 +28,19 @@ _LAUNCHERS = {"torchrun", "mpirun", "mpiexec", "torch.distributed.run", "torch.d
 
 @dataclass(frozen=True)
 class Command:
-    """`program` is all up to and including the script or module; `arguments` are the script's."""
+    """The user's command, divided where the script's own arguments begin."""
 
-    program: tuple[str, ...]
+    program: tuple[str, ...]  # All up to and including the script or module.
     arguments: tuple[str, ...] = ()
+    # What was typed before the script, split off by `uv.py` and `launchers.py`:
+    uv: tuple[str, ...] = ()  # `uv run` and its options.
+    launcher: tuple[str, ...] = ()  # Such as `accelerate launch`.
+    launcher_options: tuple[str, ...] = ()
+    as_typed: tuple[str, ...] = ()  # With either of those: all words before the arguments.
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> "Command":
-        """From `SCRIPT.py ARGS`, `-m MODULE ARGS`, `python ... ARGS` or `EXECUTABLE ARGS`."""
+        """Parse `SCRIPT.py ARGS`, `-m MODULE ARGS`, `python ... ARGS` or `EXECUTABLE ARGS`."""
         if not words or not words[0]:
             raise UsageError("there is no command to run", "For example: gpulaunch run -- train.py")
         if words[0] == "-m" or words[0].endswith(".py"):
@@ -49,6 +55,11 @@ class Command:
             raise UsageError(f"the command cannot set {name}", f"Use --env {name}=VALUE.")
         length = _python_length(words) if _is_python(words[0]) else 1
         return cls(tuple(words[:length]), tuple(words[length:]))
+
+    @property
+    def words(self) -> list[str]:
+        """The whole command, to be shown."""
+        return [*(self.as_typed or self.program), *self.arguments]
 
     @property
     def module(self) -> str | None:
@@ -68,10 +79,28 @@ class Command:
         return (self.module or os.path.basename(self.program[0])) in _LAUNCHERS
 
     @property
+    def ignores_more_arguments(self) -> bool:
+        """Whether it is `bash -c TEXT` or the like, with a text that uses no arguments."""
+        is_shell = os.path.basename(self.program[-1]) in ("bash", "sh", "zsh", "dash")
+        if not (is_shell and self.arguments and re.fullmatch("-[a-z]*c", self.arguments[0])):
+            return False
+        return not (self.arguments[2:] and re.search(r"\$\{?[@*1-9]", self.arguments[1]))
+
+    @property
     def stem(self) -> str:
         if self.script:
             return PurePosixPath(self.script).stem
         return self.module.rpartition(".")[2] if self.module else "python"
+
+
+def are_arguments(words: Sequence[str], folder: str) -> bool:
+    """Return whether words cannot start a command in this folder, as `--lr` and `optim.lr=1`."""
+    first, second = [*words, "", ""][:2]
+    if first == "-m":  # Hydra's option for several runs, if an override follows.
+        return "=" in second
+    if re.match(r"[A-Z_][A-Z0-9_]*=", first) and not all(map(_ARGUMENT.match, words)):
+        return False  # A variable before a command, which `Command.parse` explains.
+    return bool(_ARGUMENT.match(first)) and not os.path.isfile(os.path.join(folder, first))
 
 
 def split(text: str) -> list[str]:
@@ -107,7 +136,7 @@ def mend_continuations(shell_text: str) -> str:
 
 
 def check_length(words: Iterable[str]) -> None:
-    """For a command's words and its variables, each as NAME=VALUE."""
+    """Refuse a command whose words and variables, as NAME=VALUE, are too long to be started."""
     total = 0
     for word in words:
         size = len(word.encode(errors="replace"))
@@ -141,10 +170,11 @@ def _is_python(word: str) -> bool:
 
 
 def _python_length(words: Sequence[str]) -> int:
+    """Count the words of a `python` command up to and including its script or module."""
     at = 1
     while at < len(words) and words[at].startswith("-") and words[at] not in ("-m", "-c"):
         at += 2 if words[at] in _PYTHON_OPTIONS_WITH_VALUE else 1
-    length = at + 2 if words[at : at + 1] in (["-m"], ["-c"], ("-m",), ("-c",)) else at + 1
+    length = at + 2 if at < len(words) and words[at] in ("-m", "-c") else at + 1
     if length > len(words):
         raise UsageError(f"{shlex.join(words)} names no script or module to run")
     return length

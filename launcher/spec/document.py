@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..errors import UsageError
 from .limits import DEEPEST, MOST_TEXT, MOST_VALUES
+from .text import hyphenated
 
 T = TypeVar("T")
 
@@ -20,10 +21,10 @@ class Value:
 
     content: str | list[Value] | dict[str, Value] | None
     where: str
-    folder: Path = Path()  # What a relative path in it starts from.
+    folder: Path | None = None  # That of its file, from which a relative path in it starts.
     is_blank: bool = False  # Nothing follows its key, not even `null`.
-    is_run_together: bool = False  # YAML has made one line of what looks like several.
-    joins_commands: bool = False  # One of the lines that it joined starts like a command.
+    is_run_together: bool = False  # YAML joined unquoted lines that no program had wrapped.
+    joins_commands: bool = False  # YAML joined on a line that starts with a common command.
 
     @classmethod
     def of(cls, plain: Any, where: str) -> Value:
@@ -42,6 +43,7 @@ class Value:
         return wrap(plain, 0)
 
     def error(self, problem: str, *details: str) -> UsageError:
+        """Return an error that says where this was written."""
         if len(problem) > 600:  # It quotes a very long value, and the cause may be at either end.
             problem = f"{problem[:300]} ... {problem[-300:]}"
         return UsageError(f"{self.where}: {problem}", *details)
@@ -65,6 +67,7 @@ class Value:
         return self.content
 
     def parse(self, parser: Callable[[str], T]) -> T:
+        """Give the text to a parser, whose ValueError becomes an error that says where."""
         text = self.text()
         try:
             return parser(text)
@@ -72,20 +75,25 @@ class Value:
             raise self.error(f"{error}, not {text!r}") from None
 
     def choice(self, choices: Collection[str]) -> str:
-        wanted = self.text().strip().lower().replace("_", "-")
+        wanted = hyphenated(self.text())
         if wanted not in choices:
             raise self.error(f"expected one of {', '.join(choices)}, not {self.text()!r}")
         return wanted
 
-    def path(self) -> Path:
+    def path_text(self) -> str:
+        """Return a path as it was written, such as one on the machines."""
         if not self.text():
             raise self.error("expected a path, not empty text")
-        if len(self.text()) > 4096:
+        return self.text()
+
+    def path(self) -> Path:
+        """Return the absolute path on the client."""
+        if len(self.path_text()) > 4096:
             raise self.error("this is longer than any path can be")
-        return (self.folder / os.path.expanduser(self.text())).absolute()
+        return Path(self.folder or "", os.path.expanduser(self.text())).absolute()
 
     def items(self) -> list[Value]:
-        """A list; a single value counts as a list of one."""
+        """Return the list. A single value counts as a list of one."""
         return self.content if isinstance(self.content, list) else [self]
 
     def fields(
@@ -94,7 +102,7 @@ class Value:
         synonyms: Mapping[str, str] | None = None,
         never_blank: Collection[str] = (),
     ) -> dict[str, Value]:
-        """A mapping with only these keys, in any letter case and with - or _. Empty ones go."""
+        """Return a mapping's non-empty values. Keys must be known, in any case and with - or _."""
         if not isinstance(self.content, dict):
             raise self.error("expected lines of the form 'key: value', with a space after ':'")
         found: dict[str, Value] = {}
@@ -111,7 +119,7 @@ class Value:
 
 
 class Budget:
-    """What one file or argument may still hold."""
+    """A count of how many more values and characters one file or argument may hold."""
 
     def __init__(self) -> None:
         self._values = MOST_VALUES
@@ -128,7 +136,7 @@ class Budget:
             raise UsageError(f"{where}: there is more than 1 MiB of text in all")
 
     def spend_on(self, value: Value, where: str, depth: int) -> None:
-        """For one more use of a value, with all that is in it."""
+        """Count one more use of a value, with all that is in it."""
         content = value.content
         if content is None or isinstance(content, str):
             return self.spend(where, depth, content or "")
@@ -142,7 +150,7 @@ def too_deep(where: str) -> UsageError:
 
 
 def _as_text(plain: Any, where: str) -> str | None:
-    """None for what is not one value."""
+    """Return the text of a single value, and None for a collection."""
     if isinstance(plain, str | bytes | os.PathLike):
         return os.fsdecode(plain)
     # A tensor or an array of no dimensions claims to be iterable, and is a number.

@@ -24,6 +24,8 @@ _LEAST_PORT = 17
 
 @dataclass(frozen=True)
 class Host:
+    """One machine of a hosts file."""
+
     host: str
     user: str | None = None
     port: int | None = None
@@ -32,26 +34,27 @@ class Host:
     address: str | None = None  # The one that the other machines should use.
 
     def __str__(self) -> str:
+        user = f"{self.user}@" if self.user else ""
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{self.user + '@' if self.user else ''}{host}{f':{self.port}' if self.port else ''}"
+        return f"{user}{host}:{self.port}" if self.port else f"{user}{host}"
 
     @property
     def line(self) -> str:
         """Text that `parse` reads back as this."""
-        gpus = self.gpus and ",".join(map(str, self.gpus))
+        gpus = ",".join(map(str, self.gpus or ()))
         options = {"slots": self.slots, "gpus": gpus, "address": self.address}
         return " ".join([str(self), *(f"{key}={value}" for key, value in options.items() if value)])
 
 
 def read(path: Path) -> list[Host]:
     hosts: list[Host] = []
-    places: dict[str, list[int]] = {}
+    positions: dict[str, list[int]] = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
         try:
             host = parse(line)
-            _add(host, hosts, places.setdefault(str(host).lower(), []))
+            _add(host, hosts, positions.setdefault(str(host).lower(), []))
         except ValueError as error:
             raise UsageError(f"{path}:{number}: {error}", f"> {line[:200]}", _FORM) from None
         if len(hosts) > MOST_MACHINES:
@@ -62,15 +65,16 @@ def read(path: Path) -> list[Host]:
 
 
 def _add(host: Host, hosts: list[Host], earlier: list[int]) -> None:
-    """`earlier` has the places in `hosts` of the lines that name the same host."""
-    if earlier and not (host.gpus or (first := hosts[earlier[0]]).gpus):
+    """Add a line's host. `earlier` has the positions in `hosts` of those with the same name."""
+    if earlier and not host.gpus and not hosts[earlier[0]].gpus:
         # As in an MPI hostfile, naming a host again adds to its slots.
+        first = hosts[earlier[0]]
         if host.address and first.address not in (None, host.address):
             raise ValueError(f"{host} is named twice with different addresses")
         slots = _slots(str((first.slots or 1) + (host.slots or 1)))
         hosts[earlier[0]] = replace(first, slots=slots, address=first.address or host.address)
         return
-    for other in (hosts[place] for place in earlier):
+    for other in (hosts[at] for at in earlier):
         if not (host.gpus and other.gpus) or set(host.gpus) & set(other.gpus):
             raise ValueError(f"{host} is named twice with the same GPUs")
     earlier.append(len(hosts))
@@ -78,7 +82,7 @@ def _add(host: Host, hosts: list[Host], earlier: list[int]) -> None:
 
 
 def parse(line: str) -> Host:
-    """Raises ValueError."""
+    """Parse one line of a hosts file. Raises ValueError."""
     if len(line) > LONGEST_HOST_LINE:
         raise ValueError(f"the line is longer than {LONGEST_HOST_LINE:,} characters")
     line = re.sub(r"\[[\d\s,]*\]", lambda found: "".join(found[0].split()), line)

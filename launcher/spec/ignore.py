@@ -19,7 +19,7 @@ _FILE, _FOLDER, _EITHER = "\x01f", "\x01d", "\x01?"
 
 
 def read(path: Path) -> Rules | None:
-    """What is in a folder that is left out is the caller's to leave out."""
+    """Read an ignore file, if there is one. The caller must skip what is in an ignored folder."""
     if not path.is_file():
         return None
     from pathspec import GitIgnoreSpec
@@ -40,7 +40,7 @@ def read(path: Path) -> Rules | None:
 
 
 def check_that_git_reads(path: Path) -> None:
-    """PowerShell's `>` writes UTF-16. Git says nothing, and lists what was meant to stay here."""
+    """Refuse a .gitignore that git would silently skip, such as the UTF-16 of PowerShell's `>`."""
     if path.name != ".gitignore" or not path.is_file():
         return
     with path.open("rb") as file:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .command import check_typing
 from .document import Value
 from .rental import PAID_CLOUDS
+from .text import hyphenated
 
 ANY_REGION = "any"
 
@@ -23,13 +24,19 @@ class ImageEntry:
     activate: str = ""  # Shell text that enters the image's Python environment.
     owner: str = ""  # Whose images a name pattern may match. Empty: the account's own.
     lacks_torch: bool = False  # Then `imagenet` installs it.
+    families: tuple[str, ...] = ()  # Of the GPU types that it supports. Empty: not known.
+
+    def supports(self, instance_type: str) -> bool:
+        """Return whether its driver is for a type's GPUs, or might be."""
+        return not self.families or instance_type.rpartition(".")[0] in self.families
 
     def source(self, region: str) -> str | None:
+        """Return what names the image in a region, if anything does."""
         return self.sources.get(region) or self.sources.get(ANY_REGION)
 
 
 def parse(section: Value) -> dict[str, dict[str, ImageEntry]]:
-    """The entries by cloud and name."""
+    """Return the entries by cloud and name."""
     found: dict[str, dict[str, ImageEntry]] = {cloud: {} for cloud in PAID_CLOUDS}
     for name, image in _mapping(section, "an image's name").items():
         fields = image.fields([*PAID_CLOUDS, *_ABOUT])
@@ -38,8 +45,8 @@ def parse(section: Value) -> dict[str, dict[str, ImageEntry]]:
         shared = {key: fields[key].text() for key in _ABOUT if key in fields}
         for cloud in fields.keys() & set(PAID_CLOUDS):
             given = fields[cloud]
-            places = {ANY_REGION: given} if isinstance(given.content, str) else _mapping(given)
-            sources = {key: value.text().strip() for key, value in _by_region(places).items()}
+            regions = {ANY_REGION: given} if isinstance(given.content, str) else _mapping(given)
+            sources = {key: value.text().strip() for key, value in _by_region(regions).items()}
             about = shared | {key: sources.pop(key) for key in _ABOUT if key in sources}
             if not sources or not all(sources.values()):
                 raise given.error("expected an id, a name pattern or a parameter for each region")
@@ -49,10 +56,10 @@ def parse(section: Value) -> dict[str, dict[str, ImageEntry]]:
     return found
 
 
-def _by_region(places: Mapping[str, Value]) -> dict[str, Value]:
+def _by_region(regions: Mapping[str, Value]) -> dict[str, Value]:
     found: dict[str, Value] = {}
-    for written, value in places.items():
-        if (key := written.strip().lower().replace("_", "-")) in found:
+    for written, value in regions.items():
+        if (key := hyphenated(written)) in found:
             raise value.given_twice(found[key])
         found[key] = value
     return found

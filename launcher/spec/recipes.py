@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import UsageError
+from ..formatting import count_text
 from . import schedule as schedules
 from .run import RunSpec
 from .schedule import Schedule
 from .settings import Settings, run_spec
-from .units import count_text
 
 TRAINER = "gpulaunch_training.imagenet"
 # For an image with only the driver. PyPI's torch leaves out Pascal from 2.8; from 2.11 it leaves
@@ -39,15 +39,14 @@ def imagenet(
     extra: Sequence[str] = (),
     keep: bool = False,
 ) -> RunSpec:
-    """ResNet training on `workers` workers. With no data it trains on generated pictures."""
+    """Return the spec for ResNet on `workers` workers. With no data, pictures are generated."""
     if synthetic_data and "data" in settings:
         raise UsageError("--data and --synthetic-data exclude each other")
     is_sample = not synthetic_data and "data" not in settings
     name = schedule or (schedules.SAMPLE if is_sample else None)
     chosen = schedules.load(name) if name else schedules.nearest(workers)
-    source = (
-        "--sample-data" if is_sample else "--synthetic-data" if synthetic_data else "{data_dir}"
-    )
+    generated = "--synthetic-data" if synthetic_data else "--sample-data"
+    source = "{data_dir}" if "data" in settings else generated
     command = [
         *("-m", TRAINER, source),
         *("--arch", arch or chosen.arch or "resnet50"),
@@ -63,7 +62,7 @@ def imagenet(
 
 
 def check_evaluation(spec: RunSpec, is_resumed: bool) -> None:
-    """A run that is not resumed has an empty checkpoint folder, and so nothing to score."""
+    """Refuse --evaluate in a run that is not resumed, whose checkpoint folder is empty."""
     flags = {word.partition("=")[0] for word in spec.command.arguments}
     has_own = flags & {"--resume", "--checkpoint-dir"} or "GPULAUNCH_CHECKPOINT_DIR" in spec.env
     is_scoring = spec.command.module == TRAINER and flags & {"-e", "--evaluate"}
@@ -80,15 +79,12 @@ def _notes(schedule: Schedule, workers: int, is_sample: bool) -> Iterator[str]:
     if workers == schedule.workers:
         yield f"Schedule: {schedule.name}."
         return
-    low, high = (schedule.workers * pick(schedule.batches) for pick in (min, max))
-    passes = math.ceil(schedule.workers / workers)
+    low, high = schedule.workers * min(schedule.batches), schedule.workers * max(schedule.batches)
+    batch = str(low) if low == high else f"{low} to {high}"
+    how = "giving each worker a smaller share"
+    if (passes := math.ceil(schedule.workers / workers)) > 1:
+        how = f"accumulating gradients over {passes} passes"
     yield (
         f"Schedule: {schedule.name}, written for {count_text(schedule.workers, 'worker')}. "
-        f"This run has {workers}, and keeps its global batch "
-        f"({low if low == high else f'{low} to {high}'}) "
-        + (
-            f"by accumulating gradients over {passes} passes."
-            if passes > 1
-            else "by giving each worker a smaller share."
-        )
+        f"This run has {workers}, and keeps its global batch ({batch}) by {how}."
     )

@@ -1,64 +1,135 @@
-"""A run as the user asked for it."""
+"""A run as the user asked for it, with the rows of the settings that are not about renting."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..common.programs import SOURCES
 from ..errors import UsageError
+from ..records import stored_as
+from . import kinds
 from .command import Command
-from .rental import Rental
+from .document import Value
+from .rental import PAID_CLOUDS, Rental
+from .table import DATA, ENVIRONMENT, NO_FLAG, OWN, RECOVERY, REQUIRED, WHERE, WORKERS, setting
 
-LAUNCHERS = ("torchrun", "launch", "mpirun", "none")
+CLOUDS = ("local", "hosts", *PAID_CLOUDS)
+LAUNCHERS = ("torchrun", "launch", "mpirun", "accelerate", "deepspeed", "none")
 NCCL_PRESETS = ("default", "rings", "simple-rings", "efa-2019")
-STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
-REMOTE = "remote:"  # Before a data path that the machines already have.
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
+def _parse_name(value: Value) -> str:
+    try:
+        return check_name(value.text())
+    except UsageError as error:
+        raise value.error(str(error)) from None
+
+
 @dataclass(frozen=True)
 class RunSpec:
-    name: str
-    command: Command
-    cloud: str = "local"
-    machines: int | None = None  # None: all of the job's machines, or one for a new job.
-    hosts: tuple[str, ...] = ()  # Lines of a hosts file.
-    workdir: str | None = None  # None: sync nothing.
-    setup: str = ""
-    skip_setup: bool = False
-    conda_env: str | None = None  # A name, a prefix on the machines, or a YAML file here.
-    venv: str | None = None
-    micromamba_source: str = "https://micro.mamba.pm/api/micromamba/{platform}/latest"
-    env: Mapping[str, str] = field(default_factory=dict)
-    secret: tuple[str, ...] = ()  # Names only. The values stay in the launcher's environment.
-    data: str | None = None
-    checkpoint_store: str | None = None
+    """All that is asked of one run. Times are seconds, and sizes are bytes."""
+
+    # fmt: off
+    name: str = setting(REQUIRED, kinds.Kind("name", _parse_name), OWN, "NAME",
+        help="The job to make or reuse. [default: the script's stem]")
+    command: Command = setting(REQUIRED, kinds.COMMAND, NO_FLAG,  # noqa: RUF009
+        help="The script and its arguments: a list, or text that is split as a shell would.")
+    workdir: str | None = setting(None, kinds.FOLDER, OWN,  # None: sync nothing.
+        help="The folder to sync. [default: .]")
+    sync_limit: int = setting(10**9, kinds.SIZE, OWN, help="The most to sync. [default: {default}]")
+
+    cloud: str = setting("local", kinds.choice("cloud", CLOUDS), WHERE,
+        help="Where the machines come from. [default: the job's own, or {default}]")
+    hosts: tuple[str, ...] = setting((), kinds.HOSTS_FILE, WHERE,  # The file's lines.
+        help="Your own machines, one a line. Implies --cloud hosts.")
+    machines: int | None = setting(None, kinds.MACHINE_COUNT, WHERE,
+        help="How many. A run also takes MIN:MAX, and goes on with as few as MIN. "
+        "[default: all of the job's or the file's, or 1]")
+
+    conda_env: str | None = setting(None, kinds.CONDA_ENV, ENVIRONMENT,
+        help="A conda environment to enter, or a YAML file to make one from.")
+    venv: str | None = setting(None, kinds.MACHINE_PATH, ENVIRONMENT,
+        help="A virtual environment to enter, made if need be.")
+    setup: str = setting("", kinds.SHELL_TEXT, ENVIRONMENT,
+        help="Shell text to run first; skipped until its inputs change.")
+    skip_setup: bool = setting(False, kinds.SWITCH, ENVIRONMENT, help="Do not run the set-up.")
+    env: Mapping[str, str] = setting({}, kinds.VARIABLES, ENVIRONMENT,
+        help="Set a variable. Repeatable.")
+    secret: tuple[str, ...] = setting((), kinds.SECRETS, ENVIRONMENT,  # Names only, never values.
+        help="Pass on a variable of this shell, masked. Repeatable.")
+    micromamba_source: str = setting(SOURCES["micromamba"], kinds.DOWNLOAD, NO_FLAG,
+        help="Where a machine without conda gets micromamba.")
+    uv_source: str = setting(SOURCES["uv"], kinds.DOWNLOAD, NO_FLAG,
+        help="Where a machine without uv gets it.")
+
+    launcher: str = setting("torchrun", kinds.choice("launcher", LAUNCHERS), WORKERS,
+        help="What starts the workers. [default: the command's own, or {default}]")
+    nproc_per_node: int | None = setting(None, kinds.WORKER_COUNT, WORKERS,
+        help="Workers on each machine. [default: its slots or GPUs, or 1]")
+    nccl_preset: str = setting("default", kinds.choice("nccl_preset", NCCL_PRESETS), WORKERS,
+        help="NCCL's settings, for old images.")
+    horovod: bool = setting(False, kinds.SWITCH, WORKERS,
+        help="Make `import horovod.torch` find gpulaunch's own.")
+    skip_checks: bool = setting(False, kinds.SWITCH, WORKERS,
+        help="Do not check GPUs, disks and the network first.")
+    allow_missing_gpus: bool = setting(False, kinds.SWITCH, WORKERS, earlier=True,
+        help="Train even if rented GPUs do not work, on the CPU if need be.")
+
+    data: str | None = setting(None, kinds.DATA_SOURCE, DATA,
+        help="Put this at {data_dir}: a folder here, remote:PATH, an s3:// or oss:// folder or "
+        "archive, or an https:// archive.")
+    checkpoint_store: str | None = setting(None, kinds.STORE, DATA,
+        help="An s3:// or oss:// folder for checkpoints and large results.")
+    shared_dir: str | None = setting(None, kinds.SHARED_FOLDER, DATA,
+        help="A folder that your hosts already share. They all use one checkpoint folder in it.")
+    collect: tuple[str, ...] = setting((), kinds.MACHINE_PATHS, DATA,
+        help="Also download this path or pattern. Repeatable.")
+    collect_limit: int = setting(500 * 10**6, kinds.SIZE, DATA,
+        help="The most to download from the working folder; with a store or --shared-fs, "
+        "of all results. [default: {default}]")
+    rclone_source: str = setting(SOURCES["rclone"], kinds.DOWNLOAD, NO_FLAG,
+        help="Where a machine without rclone gets it.")
+    s3_endpoint: str = setting("", kinds.ENDPOINT, NO_FLAG,
+        help="The address of an S3 service other than AWS's.")
+    oss_endpoint: str = setting("", kinds.ENDPOINT, NO_FLAG,
+        help="The address at which the machines reach OSS.")
+
+    auto_resume: bool = setting(True, kinds.SWITCH, RECOVERY, negatable=True, earlier=False,
+        help="Save, stop and resume Trainer and Lightning scripts from outside. "
+        "[default: {default}]")
+    checkpoint_dir: str | None = setting(None, kinds.WORKING_SUBFOLDER, RECOVERY,
+        help="The folder, within the working folder, in which the script already saves.")
+    resume_args: tuple[str, ...] = setting((), kinds.ARGUMENTS, RECOVERY,
+        help="Add these to the command whenever a checkpoint has been restored.")
+    max_restarts: int = setting(0, kinds.COUNT, RECOVERY,
+        help="Restarts of a script that fails. [default: {default}]")
+    max_recoveries: int = setting(10, kinds.COUNT, RECOVERY,
+        help="Losses of machines to recover from with no new checkpoint in between. "
+        "[default: {default}]")
+    recovery_timeout: float | None = setting(None, kinds.TIME, RECOVERY,
+        help="The longest wait for a replacement. [default: 30m; on hosts, the reconnect time]")
+    hang_timeout: float | None = setting(None, kinds.TIME_LIMIT, RECOVERY,
+        help="Fail a script that makes no progress this long.")
+    stop_signal: str = setting("", kinds.SIGNAL, RECOVERY,
+        help="Send TERM, INT, HUP, USR1 or USR2 along with the stop file.")
+    backup_limit: int = setting(10**9, kinds.SIZE, RECOVERY,
+        help="Also copy checkpoints up to this size here. [default: {default}]")
+    # fmt: on
+
+    rental: Rental = field(default_factory=Rental)
+    max_time: float | None = None  # The rental's setting, which holds on every cloud.
+    min_machines: int | None = None  # The MIN of `machines`. None: all.
     resumes_remotely: bool = False  # From its store, or its shared file system.
-    rclone_source: str = "https://downloads.rclone.org/rclone-current-{platform}.zip"
-    s3_endpoint: str = ""
-    oss_endpoint: str = ""
     buckets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # How to reach each.
-    collect: tuple[str, ...] = ()
-    launcher: str = "torchrun"
-    nproc_per_node: int | None = None
-    nccl_preset: str = "default"
-    horovod: bool = False
-    sync_limit: int = 10**9
-    collect_limit: int = 500 * 10**6
     modules: tuple[str, ...] = ()  # What the command imports, to be checked before it starts.
     notes: tuple[str, ...] = ()
-    parcel: str | None = None  # A folder here that goes into the library, for `job.call`.
-    min_machines: int | None = None  # The fewest with which to go on. None: all.
-    max_restarts: int = 0
-    max_recoveries: int = 10
-    recovery_timeout: float | None = None  # None: the cloud's default.
-    hang_timeout: float | None = None
-    skip_checks: bool = False
-    stop_signal: str = ""
-    backup_limit: int = 10**9
-    max_time: float | None = None
-    rental: Rental = field(default_factory=Rental)
+    git_commit: str | None = None  # Of the synced folder.
+    git_dirty: bool = False  # The synced files differ from that commit.
+    # The folder on the client with the function that `job.call` sends.
+    payload: str | None = field(default=None, metadata=stored_as("parcel"))
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -76,20 +147,33 @@ class RunSpec:
                 f"gpulaunch starts the workers itself, so leave {self.command.program[-1]} out",
                 "Give only the script and its arguments, or pass --launcher none.",
             )
-        if self.data is None and any("{data_dir}" in word for word in self.command.arguments):
+        if self.shared_dir and self.checkpoint_store:
+            raise UsageError("--checkpoint-store and --shared-dir exclude each other")
+        if self.resume_args and self.command.ignores_more_arguments:
+            raise UsageError(
+                "--resume-args would go to the shell, and never reach the script",
+                """Pass them on, as in: bash -c 'python train.py "$@"' bash""",
+            )
+        words = (*self.command.arguments, *self.resume_args)
+        if self.data is None and any("{data_dir}" in word for word in words):
             raise UsageError("the command uses {data_dir}, but there is no --data")
 
-    @classmethod
-    def from_record(cls, fields: Mapping[str, Any]) -> "RunSpec":
-        plain: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
-        }
-        command = Command(*(tuple(fields["command"][part]) for part in ("program", "arguments")))
-        return cls(**{**plain, "command": command, "rental": Rental.of(fields.get("rental", {}))})
+    @property
+    def takes_generations(self) -> bool:
+        """Whether anything has a use for copies of the checkpoint."""
+        return any(
+            (self.max_recoveries, self.max_restarts, self.backup_limit, self.checkpoint_store)
+        )
 
+    @property
+    def may_install(self) -> bool:
+        """Whether the run may bring software that new machines lack."""
+        return bool(self.setup or self.conda_env or self.venv or self.command.uv)
 
-def is_environment_file(conda_env: str) -> bool:
-    return conda_env.lower().endswith((".yml", ".yaml"))
+    def resumed(self) -> "RunSpec":
+        """Return the spec for an attempt that starts from a checkpoint."""
+        arguments = (*self.command.arguments, *self.resume_args)
+        return replace(self, command=replace(self.command, arguments=arguments))
 
 
 def is_name(text: str) -> bool:
@@ -97,6 +181,7 @@ def is_name(text: str) -> bool:
 
 
 def check_name(name: str) -> str:
+    """Return `name` if a job can have it, and raise UsageError if not."""
     if not is_name(name):
         raise UsageError(
             f"{name!r} cannot be a name",
@@ -106,5 +191,5 @@ def check_name(name: str) -> str:
 
 
 def name_from(text: str) -> str:
-    """The nearest valid name."""
+    """Return the valid name that is nearest to the text."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:100] or "job"

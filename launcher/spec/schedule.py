@@ -16,13 +16,15 @@ from .document import Value
 SAMPLE = "sample"
 ARCHITECTURES = ("resnet50", "resnet18", "resnet8")
 # imagenet18's schedules by name, with the workers that each was written for: 8 a machine.
-_TUNED = {f"{count}-machine{'s' * (count > 1)}": 8 * count for count in (1, 2, 4, 8, 16)}
+_TUNED = {"1-machine": 8, "2-machines": 16, "4-machines": 32, "8-machines": 64, "16-machines": 128}
 
 Phase = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """An ImageNet schedule, with the number of workers that it was written for."""
+
     name: str
     workers: int
     arch: str | None
@@ -35,13 +37,14 @@ class Schedule:
 
 
 def nearest(workers: int) -> Schedule:
-    """The tuned schedule whose worker count is nearest, as a ratio."""
+    """Return the tuned schedule whose worker count is nearest, as a ratio."""
     return load(min(_TUNED, key=lambda name: abs(math.log(_TUNED[name] / workers))))
 
 
 def load(name: str) -> Schedule:
-    """A built-in schedule, or a file."""
-    path, plain = Path(os.path.expanduser(name)), name.lower().replace("_", "-")
+    """Read a built-in schedule, or a file."""
+    path = Path(os.path.expanduser(name))
+    plain = name.lower().replace("_", "-")
     if plain in (SAMPLE, *_TUNED) and (plain == name or not os.path.exists(path)):
         return _read(plain, Path(import_module("gpulaunch.schedules").__path__[0], f"{plain}.yaml"))
     if not os.path.exists(path):
@@ -54,9 +57,8 @@ def load(name: str) -> Schedule:
 
 def _read(name: str, path: Path) -> Schedule:
     top = yaml_file.read(path)
-    found = _require(
-        top, top.fields(("workers", "arch", "data", "rates")), "workers", "data", "rates"
-    )
+    found = top.fields(("workers", "arch", "data", "rates"))
+    _require(top, found, "workers", "data", "rates")
     return Schedule(
         name,
         found["workers"].parse(units.whole),
@@ -97,7 +99,8 @@ _DATA_KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
 def _data_phases(value: Value) -> list[Phase]:
     phases: list[Phase] = []
     for item in _entries(value):
-        found = _require(item, item.fields(_DATA_KEYS), "epoch", "batch")
+        found = item.fields(_DATA_KEYS)
+        _require(item, found, "epoch", "batch")
         phase = {_DATA_KEYS[key][0]: found[key].parse(_DATA_KEYS[key][1]) for key in found}
         if phases and len(found) == 2:
             phase["keep_dl"] = True
@@ -114,7 +117,8 @@ def _data_phases(value: Value) -> list[Phase]:
 def _rate_phases(value: Value) -> list[Phase]:
     phases: list[Phase] = []
     for item in _entries(value):
-        found = _require(item, item.fields(("epochs", "rate", "epoch_step")), "epochs", "rate")
+        found = item.fields(("epochs", "rate", "epoch_step"))
+        _require(item, found, "epochs", "rate")
         epochs = [part.parse(_epoch) for part in found["epochs"].items()]
         rates = [part.parse(units.number) for part in found["rate"].items()]
         start = phases[-1]["ep"][1] if phases else 0
@@ -137,8 +141,7 @@ def _entries(value: Value) -> list[Value]:
     return value.items()
 
 
-def _require(value: Value, found: Mapping[str, Value], *keys: str) -> Mapping[str, Value]:
+def _require(value: Value, found: Mapping[str, Value], *keys: str) -> None:
     for key in keys:
         if key not in found:
             raise value.error(f"the key {key!r} is missing")
-    return found

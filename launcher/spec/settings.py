@@ -1,21 +1,22 @@
 """Settings from flags, variables, the job file and the user's config, merged in that order."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from .. import store
+from .. import state_dir
 from ..errors import UsageError
-from . import command, images, rental, yaml_file
+from . import command, images, launchers, table, uv, yaml_file
 from .document import Value
-from .parsers import CLOUDS as CLOUDS
-from .parsers import PARSERS
-from .parsers import variable_name as variable_name
+from .kinds import variable_name as variable_name
 from .rental import PAID_CLOUDS, Rental
-from .run import RunSpec, name_from
+from .run import CLOUDS, RunSpec, name_from
 
+TABLE = table.rows(RunSpec) | table.rows(Rental)
+
+# Other launchers' words. They are refused, with ours as the suggestion.
 SYNONYMS = {
     **dict.fromkeys(("num_nodes", "nodes", "nnodes", "num_tasks", "num_machines"), "machines"),
     **dict.fromkeys(("run", "cmd", "script", "entrypoint", "args"), "command"),
@@ -25,34 +26,37 @@ SYNONYMS = {
     **dict.fromkeys(("timeout", "time_limit"), "max_time"),
     **dict.fromkeys(("working_dir", "cwd"), "workdir"),
 }
+# Either of a pair cancels the other in weaker layers.
+_RIVALS = (
+    ("venv", "conda_env"),
+    ("gpus", "instance_type"),
+    ("jump_host", "proxy_command"),
+    ("zone", "region"),
+)
+_FROM_VARIABLES = ("cloud", "region", "zone", "owner", "allow_missing_gpus")
 
 Settings = dict[str, Any]
 
 
 def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Settings:
-    """Every setting that is set anywhere, parsed. `env`, `secret` and `collect` add up."""
-    config = _config()
-    layers = [{key: value for key, value in config.items() if key in PARSERS}]
-    if job_file:
-        layers.append(_read(job_file, list(PARSERS)))
-    variables = {key: f"GPULAUNCH_{key.upper()}" for key in ("cloud", "region", "zone", "owner")}
-    layers.append({k: Value(os.environ[v], v) for k, v in variables.items() if os.environ.get(v)})
-    layers.append(dict(given))
-    named = [layer["cloud"].choice(CLOUDS) for layer in layers if "cloud" in layer]
-    if named and named[-1] in config.keys() - {"hosts"}:
-        layers.insert(1, config[named[-1]].fields(rental.PARSERS, SYNONYMS, rental.GUARDS))
-
+    """Parse every setting that is set anywhere. The strongest layer wins, unless values add up."""
+    layers = _layers(given, job_file)
     _drop_overruled(layers)
-
     settings: Settings = {}
-    for key, parser in PARSERS.items():
-        values = [layer[key] for layer in layers if key in layer]
+    for key, row in TABLE.items():
+        values, parse = [layer[key] for layer in layers if key in layer], row.kind.parse
         if key == "env":
-            settings[key] = {name: text for value in values for name, text in parser(value).items()}
-        elif key in ("secret", "collect"):
-            settings[key] = tuple(dict.fromkeys(item for value in values for item in parser(value)))
+            settings[key] = {}
+            for value in values:
+                _refuse_indented_settings(value)
+                settings[key] |= parse(value)
+        elif key == "tag":
+            if merged := {name: text for value in values for name, text in parse(value).items()}:
+                settings[key] = tuple(f"{name}={text}" for name, text in merged.items())
+        elif row.kind.adds_up:
+            settings[key] = tuple(dict.fromkeys(item for value in values for item in parse(value)))
         elif values:
-            settings[key] = parser(values[-1])
+            settings[key] = parse(values[-1])
     if "hosts" in settings:
         settings["cloud"] = "hosts"
     if "machines" in settings:
@@ -67,52 +71,105 @@ def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Setting
 
 
 def arguments(**plain: Any) -> dict[str, Value]:
-    """A function's keyword arguments, for `resolve`. None means not given."""
+    """Wrap a function's keyword arguments for `resolve`. None means not given."""
     return {key: Value.of(value, key) for key, value in plain.items() if value is not None}
 
 
+def with_units(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that are settings, with plain numbers taken as seconds or bytes."""
+    found = {key: value for key, value in keywords.items() if key in TABLE}
+    for key, value in found.items():
+        if (unit := TABLE[key].kind.unit) and not isinstance(value, str | None):
+            found[key] = f"{value:f}{unit}"
+    return found
+
+
 def own_images(cloud: str) -> dict[str, images.ImageEntry]:
+    """Return the images that the user's config names for a cloud."""
     section = _config().get("images")
     return images.parse(section)[cloud] if section else {}
 
 
 def run_spec(settings: Settings, keep: bool = False) -> RunSpec:
+    """Make a run's spec from resolved settings. `keep`: its machines are kept afterwards."""
     chosen = command.Command.parse(settings.get("command", ()))
     variables = [f"{name}={text}" for name, text in settings.get("env", {}).items()]
     command.check_length([*chosen.program, *chosen.arguments, *variables])
+    for_runs: Settings = {"spot": "reservation" not in settings}
+    if not keep:
+        for_runs["idle_timeout"] = 1800
     known = {key.name: settings[key.name] for key in fields(RunSpec) if key.name in settings}
-    defaults = {"spot": "reservation" not in settings} | ({} if keep else {"idle_timeout": 1800})
-    known |= {"command": chosen, "rental": Rental.of(defaults | settings)}
-    return RunSpec(**{"name": name_from(chosen.stem), **known})
+    known |= {**_split_command(chosen, settings), "rental": Rental.of(for_runs | settings)}
+    # The default names of jobs that were made with --launcher none must not change.
+    named = chosen if settings.get("launcher") == "none" else known["command"]
+    return RunSpec(**{"name": name_from(named.stem), **known})
 
 
 def sync_limit(given: Mapping[str, Value] | None = None) -> int:
+    """Return the most bytes to sync, by the flag or the config."""
     limit: int = resolve(given or {}).get("sync_limit", RunSpec.sync_limit)
     return limit
 
 
+def _split_command(typed: command.Command, settings: Settings) -> Settings:
+    """Split `uv run` and a launcher from the script. Returns the spec's fields that this sets."""
+    workdir, launcher = settings.get("workdir"), settings.get("launcher", RunSpec.launcher)
+    script, launcher = launchers.split(uv.split(typed, workdir, launcher), launcher)
+    if script != typed:
+        before = typed.words[: len(typed.words) - len(script.arguments)]
+        script = replace(script, as_typed=tuple(before))
+    wants_torch = settings.keys() & {"launcher", "nproc_per_node"} or script.launcher
+    if not (wants_torch or "torch" in settings.get("setup", "")) and uv.lock_lacks_torch(
+        script, workdir
+    ):
+        note = "uv.lock has no torch, so the command runs once on each machine, with no torchrun."
+        return {"command": script, "launcher": "none", "notes": (note,)}
+    return {"command": script, "launcher": launcher}
+
+
+def _layers(given: Mapping[str, Value], job_file: Path | None) -> list[dict[str, Value]]:
+    """Return what each source sets, the weakest first."""
+    config = _config()
+    layers = [{key: value for key, value in config.items() if key in TABLE}]
+    if job_file:
+        layers.append(_fields(yaml_file.read(job_file), TABLE))
+    variables = {key: f"GPULAUNCH_{key.upper()}" for key in _FROM_VARIABLES}
+    layers.append({k: Value(os.environ[v], v) for k, v in variables.items() if os.environ.get(v)})
+    layers.append(dict(given))
+    named = [layer["cloud"].choice(CLOUDS) for layer in layers if "cloud" in layer]
+    if named and named[-1] in PAID_CLOUDS and named[-1] in config:
+        layers.insert(1, _fields(config[named[-1]], table.rows(Rental)))
+    return layers
+
+
 def _drop_overruled(layers: list[dict[str, Value]]) -> None:
-    """Of two settings that exclude each other, the one from the stronger layer holds."""
+    """Of two settings that exclude each other, keep the one from the stronger layer."""
     for at, layer in enumerate(layers):
-        is_elsewhere = "cloud" in layer and layer["cloud"].text().strip().lower() != "hosts"
-        if is_elsewhere and "hosts" in layer:
-            raise layer["hosts"].error(f"a hosts file does not go with {layer['cloud'].where}")
-        rivals = {"hosts": is_elsewhere, "cloud": "hosts" in layer}
-        rivals |= {"venv": "conda_env" in layer, "conda_env": "venv" in layer}
-        rivals |= {"gpus": "instance_type" in layer, "instance_type": "gpus" in layer}
-        rivals |= {"jump_host": "proxy_command" in layer, "proxy_command": "jump_host" in layer}
-        rivals |= {"zone": "region" in layer, "region": "zone" in layer}
+        overruled = [b for pair in _RIVALS for a, b in (pair, reversed(pair)) if a in layer]
+        if "cloud" in layer and layer["cloud"].choice(CLOUDS) != "hosts":
+            if "hosts" in layer:
+                raise layer["hosts"].error(f"a hosts file does not go with {layer['cloud'].where}")
+            overruled.append("hosts")
+        if "hosts" in layer:
+            overruled.append("cloud")
         for weaker in layers[:at]:
-            for key in (key for key, is_overruled in rivals.items() if is_overruled):
+            for key in overruled:
                 weaker.pop(key, None)
 
 
+def _refuse_indented_settings(env: Value) -> None:
+    if isinstance(env.content, dict):
+        for name, item in env.content.items():
+            if not name.isupper() and name.lower().replace("-", "_") in TABLE:
+                raise item.error("this key is indented under 'env'", "Move it to the margin.")
+
+
 def _config() -> dict[str, Value]:
-    """The user's settings, their images, and a section of settings for each paid cloud."""
-    path = store.home() / "config.yaml"
-    keys = [key for key in PARSERS if key not in ("name", "command")]
+    """Read the user's settings, their images, and a section of settings for each paid cloud."""
+    path = state_dir.home() / "config.yaml"
     if os.path.lexists(path):
-        return _read(path, [*keys, "images", *PAID_CLOUDS])
+        keys = [key for key in TABLE if key not in ("name", "command")]
+        return _fields(yaml_file.read(path), [*keys, "images", *PAID_CLOUDS])
     # To go on without it would be to go on without the limits that it sets.
     for other in map(path.with_name, ("config.yml", "config.yaml.txt", "Config.yaml")):
         if os.path.exists(other):
@@ -120,5 +177,5 @@ def _config() -> dict[str, Value]:
     return {}
 
 
-def _read(path: Path, keys: list[str]) -> dict[str, Value]:
-    return yaml_file.read(path).fields(keys, SYNONYMS, rental.GUARDS)
+def _fields(section: Value, keys: Collection[str]) -> dict[str, Value]:
+    return section.fields(keys, SYNONYMS, [key for key, row in TABLE.items() if row.never_blank])

@@ -5,13 +5,15 @@ from urllib.parse import urlsplit
 
 from .document import Value
 
-BUCKETS, WEB = ("s3://", "oss://"), ("https://", "http://")
+BUCKETS = ("s3://", "oss://")
+WEB = ("https://", "http://")
+REMOTE = "remote:"  # Before a data path that the machines already have.
 
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
 
 def is_fetched(data: str | None) -> bool:
-    """Whether the machines fetch this data themselves."""
+    """Return whether the machines fetch this data themselves."""
     return (data or "").startswith((*BUCKETS, *WEB))
 
 
@@ -21,7 +23,7 @@ def split_checksum(source: str) -> tuple[str, str]:
 
 
 def source(value: Value) -> str:
-    """A --data that is an address."""
+    """Parse a --data that is an address."""
     url, mark, checksum = value.text().partition("#sha256=")
     if mark and not re.fullmatch("[0-9a-fA-F]{64}", checksum):
         raise value.error("expected 64 hexadecimal digits after #sha256=")
@@ -40,6 +42,7 @@ def source(value: Value) -> str:
 
 
 def store(value: Value) -> str | None:
+    """Parse the address of a checkpoint store. None turns it off."""
     if value.text().lower() in ("", "none", "off"):
         return None
     if not value.text().startswith(BUCKETS):
@@ -48,6 +51,7 @@ def store(value: Value) -> str | None:
 
 
 def endpoint(value: Value) -> str:
+    """Parse the address of a bucket service, which is https:// unless it says otherwise."""
     text = value.text()
     return _web(value, text if "://" in text else f"https://{text}").rstrip("/")
 
@@ -62,7 +66,7 @@ def _bucket(value: Value, url: str) -> str:
 
 
 def _web(value: Value, url: str) -> str:
-    """No message repeats the address, since it may hold a password."""
+    """Check a web address. No message repeats it, since it may hold a password."""
     try:
         parts = urlsplit(url)
         is_whole = url.startswith(WEB) and bool(parts.hostname) and parts.port != 0
@@ -76,6 +80,6 @@ def _web(value: Value, url: str) -> str:
 
 
 def label(source: str) -> str:
-    """For messages. A web address's query may be a signature."""
+    """Return a source as messages show it: with no query, which may be a signature."""
     url = split_checksum(source)[0]
     return url.partition("?")[0] if url.startswith(WEB) else url

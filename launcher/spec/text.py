@@ -15,7 +15,7 @@ CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e"
 
 
 def read_text(path: Path) -> str:
-    """A file in UTF-8, or in UTF-16 with a byte-order mark, with any kind of line end."""
+    """Read a file in UTF-8, or in UTF-16 with a byte-order mark, with any kind of line end."""
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
@@ -34,13 +34,19 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, or the UTF-16 with a byte-order mark that PowerShell writes."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return unix_lines(data.decode("utf-16" if is_wide else "utf-8", errors))
 
 
 def unix_lines(text: str) -> str:
-    """Also drops byte-order marks, of which files that were joined have one for each."""
+    """End all lines with LF, and drop byte-order marks, of which joined files have several."""
     return re.sub("(?m)^\ufeff+", "", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def hyphenated(name: str) -> str:
+    """Return a name such as US_East_1 in its usual spelling, us-east-1."""
+    return name.strip().lower().replace("_", "-")
 
 
 def line_at(text: str, position: int) -> int:

@@ -6,9 +6,10 @@ from .limits import LARGEST_AMOUNT, LARGEST_NUMBER, LARGEST_SIZE, MOST_DAYS
 
 FIGURE = r"(?:[0-9]{1,18}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
 
-SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+SWITCHES = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 _PREFIXES = ("", "k", "m", "g", "t")
 SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -32,7 +33,7 @@ def whole(text: str, least: int = 1, most: int = LARGEST_NUMBER) -> int:
 
 
 def figure(text: str) -> float:
-    """What FIGURE has matched. In much of the world, 1.500 is fifteen hundred."""
+    """Parse what FIGURE has matched. In much of the world, 1.500 is fifteen hundred."""
     if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{2}0", text):
         raise ValueError(
             f"the point could mark decimals or thousands: expected {float(text):g} or "
@@ -49,7 +50,7 @@ def number(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """Bytes. kB, MB, GB and TB count in thousands, KiB to TiB in 1024s."""
+    """Parse a size into bytes. kB, MB, GB and TB count in thousands, KiB to TiB in 1024s."""
     if text.strip() == "0":
         return 0
     match = re.fullmatch(rf"({FIGURE})\s*(?:([kmgt])(i?)b?|b)", text.strip().lower())
@@ -61,9 +62,19 @@ def size(text: str) -> int:
     return count
 
 
+def disk_size(text: str) -> int:
+    """Parse a disk's size into GiB. Clouds sell those, and people say GB for them."""
+    match = re.fullmatch(rf"({FIGURE})\s*(?:([gt])(?:i?b)?)?", text.strip().lower())
+    gib = figure(match[1]) * (1024 if match[2] == "t" else 1) if match else 0
+    if not 1 <= gib <= 65_536:
+        raise ValueError("expected a size from 1GB to 64TB, such as 500GB")
+    return round(gib)
+
+
 def duration(text: str) -> float:
-    """Seconds. A bare number is refused, since it could as well be hours as minutes."""
-    part, text = rf"({FIGURE})\s*([a-z]+)\s*", text.strip().lower()
+    """Parse a time into seconds. A bare number is refused: it could be hours or minutes."""
+    text = text.strip().lower()
+    part = rf"({FIGURE})\s*([a-z]+)\s*"
     parts = re.findall(part, text) if re.fullmatch(rf"({part}){{1,4}}", text) else []
     lengths = [SECONDS.get(unit, 0) for _, unit in parts]
     seconds = sum(figure(count) * length for (count, _), length in zip(parts, lengths, strict=True))
@@ -75,7 +86,7 @@ def duration(text: str) -> float:
 
 
 def money(text: str) -> float:
-    """An amount above zero, in the currency of the cloud account."""
+    """Parse an amount above zero, in the currency of the cloud account."""
     digits = _digits_of(text)
     if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?", digits):
         return _amount(digits.replace(",", ""))
@@ -84,7 +95,7 @@ def money(text: str) -> float:
 
 
 def price(text: str) -> float:
-    """An amount for one hour. Price lists have three decimals, so 1,212 is not a thousand."""
+    """Parse an amount for one hour. Price lists have three decimals, so 1,212 is not a thousand."""
     return _amount(_digits_of(text))
 
 
@@ -100,30 +111,3 @@ def _amount(digits: str) -> float:
     if float(digits) > LARGEST_AMOUNT:
         raise ValueError(f"expected at most {LARGEST_AMOUNT:,}")
     return float(digits)
-
-
-def money_text(amount: float | None, currency: str) -> str:
-    if amount is None:
-        return "unknown"
-    figure = f"{amount:,.2f}" if amount >= 0.1 or not amount else f"{amount:.4f}"
-    return f"${figure}" if currency == "USD" else f"{figure} {currency}".strip()
-
-
-def size_text(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
-def duration_text(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    text = f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-    return text.removesuffix(" 0 s").removesuffix(" 0 min")
-
-
-def count_text(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

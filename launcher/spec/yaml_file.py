@@ -6,11 +6,11 @@ It is built from the parser's events, so a file that is past a limit is refused 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from . import joined_lines
 from .document import Budget, Value, too_deep
 from .text import CURLY_QUOTES, ODD_SPACES, UNSEEN, character_name, line_at, read_text
 
@@ -22,6 +22,11 @@ _QUOTE_IT = "Put the text in quotes."
 _CONTROL = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]"
 # Between a number and its unit an odd space does no harm.
 _PASTED = rf"[{UNSEEN}]|[{ODD_SPACES}](?!(?<=[0-9].)[A-Za-z]{{1,7}}\b)|^[{CURLY_QUOTES}]"
+_WRAP_COLUMN = 80  # At which programs that write YAML break a line.
+_COMMON_COMMAND = re.compile(
+    r"(pip|python)[0-9.]*|(micro)?mamba|conda|uv|apt(-get)?|yum|dnf|sudo|git|curl|wget|tar|unzip"
+    r"|cd|cp|mv|rm|ln|mkdir|chmod|echo|export|source|(ba)?sh|c?make|aws|torchrun|\./\S+\.(sh|py)"
+)
 
 
 def read(path: Path) -> Value:
@@ -29,8 +34,9 @@ def read(path: Path) -> Value:
 
 
 def top_keys(path: Path) -> list[Value]:
-    """For a file that another program will read by its own rules: only the syntax is checked."""
-    budget, depth, nodes = Budget(), -2, []  # The stream and the document have starts too.
+    """Return the top-level keys of another program's file, checking only syntax and limits."""
+    budget, nodes = Budget(), []
+    depth = -2  # The stream and the document have starts too.
     for event in _events(path, read_text(path)):
         where = f"{path}:{event.start_mark.line + 1}"
         if _kind(event).endswith("End"):
@@ -39,7 +45,8 @@ def top_keys(path: Path) -> list[Value]:
         budget.spend(where, depth)
         if depth == 1:
             nodes.append(Value(getattr(event, "value", ""), where))
-        depth += _kind(event).endswith("Start")
+        if _kind(event).endswith("Start"):
+            depth += 1
     return nodes[::2]
 
 
@@ -56,16 +63,19 @@ class _Reader:
         for event in self._events:
             if _kind(event) == "DocumentStart":
                 value = self._value(next(self._events), "", 0)
-                if found and value.content is not None:
+                if value.content is None:
+                    continue
+                if found:
                     raise UsageError(
                         f"{self._at(event)}: a second document starts here",
                         "Delete the --- line, or make two files.",
                     )
-                found = found if value.content is None else value
+                found = value
         return found or Value({}, str(self._path))
 
     def _value(self, event: Any, key: str, depth: int, where: str = "") -> Value:
-        where = where or self._at(event) + (key and f": {key}")
+        if not where:
+            where = f"{self._at(event)}: {key}" if key else self._at(event)
         if _kind(event) == "Alias":
             return self._alias(event.anchor, where, depth)
         self._budget.spend(where, depth, getattr(event, "value", ""))
@@ -94,22 +104,23 @@ class _Reader:
 
     def _scalar(self, event: Any, value: Value) -> Value:
         lines = self._lines[event.start_mark.line : event.end_mark.line + 1]
-        if event.style != "|" and "\\ " in event.value and _has_continuation(lines, event.style):
+        is_continued = any(line.rstrip().endswith("\\") for line in lines[:-1])
+        if is_continued and event.style not in ("|", '"') and "\\ " in event.value:
             raise value.error(
                 "YAML joins these lines, and the \\ at the end of one would become text",
                 "Write | after the key and start on the next line, or delete the \\.",
             )
-        joins = joined_lines.joins(lines, event.value)
-        value = replace(value, joins_commands=any(map(joined_lines.starts_a_command, joins)))
-        if event.style:
-            return replace(value, content=event.value)
+        joins = list(_doubtful_joins(lines, event.value))
+        joins_commands = any(_COMMON_COMMAND.fullmatch(word.rstrip("'\"")) for _, word in joins)
+        if event.style:  # In quotes, or after | or >.
+            return replace(value, content=event.value, joins_commands=joins_commands)
         text = event.value.strip()
         if pasted := re.search(_PASTED, text):
             raise _pasted(value.where, pasted[0])
         if text in _NULLS and event.tag != f"{_CORE}str":
             return replace(value, is_blank=not text)
-        is_run_together = any(map(joined_lines.is_broken_by_hand, joins))
-        return replace(value, content=text, is_run_together=is_run_together)
+        by_hand = not all(_is_wrapped(line, word) for line, word in joins)
+        return replace(value, content=text, joins_commands=joins_commands, is_run_together=by_hand)
 
     def _mapping(self, depth: int) -> dict[str, Value]:
         fields: dict[str, Value] = {}
@@ -141,8 +152,10 @@ def _kind(event: Any) -> str:
 
 
 def _merged(fields: dict[str, Value]) -> dict[str, Value]:
-    """With what `<<` names. A key of its own comes first, and then the earlier source."""
-    for source in fields.pop("<<").items() if "<<" in fields else ():
+    """Add what `<<` names. A key of its own comes first, and then the earlier source."""
+    if "<<" not in fields:
+        return fields
+    for source in fields.pop("<<").items():
         if not isinstance(source.content, dict):
             raise source.error("expected an alias of keys and values, such as *defaults")
         for key, value in source.content.items():
@@ -150,8 +163,25 @@ def _merged(fields: dict[str, Value]) -> dict[str, Value]:
     return fields
 
 
-def _has_continuation(lines: list[str], style: str | None) -> bool:
-    return style != '"' and any(line.rstrip().endswith("\\") for line in lines[:-1])
+def _doubtful_joins(lines: list[str], text: str) -> Iterator[tuple[str, str]]:
+    """Yield each line that YAML joined to the next in `text`, with the next one's first word.
+
+    A command plainly goes on after an operator, and before an operator or an option.
+    """
+    neighbours = {pair for line in text.split("\n") for pair in pairwise(line.split())}
+    for line, following in pairwise(map(str.rstrip, lines)):
+        if not line or not following:
+            continue
+        last, first = line.split()[-1], following.split()[0]
+        goes_on = line.endswith(("&&", "|", ";", " -m")) or first.startswith(("-", "&&", "|"))
+        if not goes_on and (last.lstrip("'\""), first.rstrip("'\"")) in neighbours:
+            yield line, first
+
+
+def _is_wrapped(line: str, next_word: str) -> bool:
+    """Return whether a line ends as a program ends it: next to the word that crosses its width."""
+    is_full = len(line) + len(next_word) >= _WRAP_COLUMN - 2
+    return is_full and len(line.rpartition(" ")[0]) <= _WRAP_COLUMN
 
 
 def _pasted(where: str, character: str) -> UsageError:

@@ -10,8 +10,7 @@ from pathlib import Path
 from measuring import compare, medians, missed, report, scratch
 
 import gpulaunch
-from gpulaunch.agent import buckets
-from gpulaunch.cluster.errands import Errand
+from gpulaunch.agent.storage import buckets
 from testbed import Bed, why_not
 from testbed.storage import KEYS, S3
 
@@ -37,21 +36,21 @@ def staging(job: gpulaunch.Job, s3: S3, name: str) -> None:
     data = os.urandom(size)
     for number in range(count):
         s3.put(f"{name}/{number % 10}/{number}", data)
-    link, (id, secret) = job._links[0], KEYS["admin"]
+    conn, (id, secret) = job._conns[0], KEYS["admin"]
     keys = f"export AWS_ACCESS_KEY_ID={id} AWS_SECRET_ACCESS_KEY={secret}"
-    place = {"url": f"s3://bucket/{name}", "endpoint": s3.endpoint, "region": "", "role": ""}
-    place |= {"is_public": False, "rclone_source": ""}
+    config = {"url": f"s3://bucket/{name}", "endpoint": s3.endpoint, "region": "", "role": ""}
+    config |= {"is_public": False, "rclone_source": ""}
     source = ["--s3-provider=Other", f"--s3-endpoint={s3.endpoint}", "--s3-env-auth"]
     tuning = ["--fast-list", "--use-server-modtime", *buckets.DOWNLOAD]
     bare = shlex.join(["rclone", "-q", "copy", f":s3:bucket/{name}", "bare", *source, *tuning])
     job.run(keys)
 
     def ours() -> None:
-        link.call("remove", paths=[link.facts.data])
-        assert Errand(link).start("staging.stage", place=place, checksum="").result()["is_new"]
+        conn.agent.remove([conn.facts.data])
+        assert conn.agent.stage(config, checksum="").result()["is_new"]
 
     def theirs() -> None:
-        link.call("remove", paths=[link.path("bare")])
+        conn.agent.remove([conn.path("bare")])
         job.run(bare)
 
     mine, peers = medians(5, ours, theirs)

@@ -30,17 +30,17 @@ def rsync(bed: Bed, hosts: list[Host]) -> None:
 
 def round_trips(job: gpulaunch.Job) -> int:
     """The requests that one `run` makes of one machine."""
-    requests, exchange = [], Channel.exchange
+    requests, request = [], Channel.request
 
     def counted(channel: Channel, *arguments: object, **keywords: object) -> object:
         requests.append(arguments)
-        return exchange(channel, *arguments, **keywords)
+        return request(channel, *arguments, **keywords)
 
-    Channel.exchange = counted
+    Channel.request = counted
     try:
         job.tasks[0].run("true")
     finally:
-        Channel.exchange = exchange
+        Channel.request = request
     return len(requests)
 
 

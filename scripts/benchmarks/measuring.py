@@ -50,7 +50,7 @@ def supervisor() -> int | None:
     home = f"GPULAUNCH_HOME={os.environ['GPULAUNCH_HOME']}\0".encode()
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            is_one = b"\0gpulaunch.runs\0" in (folder / "cmdline").read_bytes()
+            is_one = b"\0gpulaunch.supervisor\0" in (folder / "cmdline").read_bytes()
             # The one that leads its session only forks the supervisor, and exits.
             pid = int(folder.name)
             if is_one and os.getsid(pid) != pid and home in (folder / "environ").read_bytes():

@@ -11,8 +11,8 @@ from measuring import missed, report, scratch, seconds, together
 
 from gpulaunch.cluster import machines
 from gpulaunch.plan.facts import RunPaths
-from gpulaunch.runs import record as records
-from gpulaunch.runs import rehearsal
+from gpulaunch.runs import preempt
+from gpulaunch.runs.record import latest_run
 from support import supervisor_of
 from testbed import Bed, why_not
 
@@ -67,9 +67,9 @@ def recovery(notice: float | None, name: str) -> float:
     together(
         ["gpulaunch", "run", "--name", name, "--machines", 2, "--detach", "--", "train.py", marks]
     )
-    wait(lambda: records.latest(name).saved)
-    link, began = machines.find(name)[0], time.time()
-    rehearsal.preempt(records.latest(name), link, notice)
+    wait(lambda: latest_run(name).newest_generation)
+    conn, began = machines.find(name)[0], time.time()
+    preempt.preempt(latest_run(name), conn, notice)
     wait(lambda: len(first_steps(marks)) == 2)
     together(["gpulaunch", "down", name, "--yes"])
     return first_steps(marks)[1] - began
@@ -83,8 +83,8 @@ def watchfulness(folder: Path) -> None:
         hosts = bed.boot(8)
         options = ["--name", "watch", "--launcher", "none", "--hosts", bed.hosts_file(), "--detach"]
         together(["gpulaunch", "run", *options, "--", "sh", "-c", script])
-        wait(lambda: records.latest("watch").state == "running")
-        record, link = records.latest("watch"), machines.find("watch")[3]
+        wait(lambda: latest_run("watch").state == "running")
+        record, conn = latest_run("watch"), machines.find("watch")[3]
 
         def are_asked() -> bool:
             return all(any(host.home.glob(".gpulaunch-jobs/*/*/runs/1/stop-0")) for host in hosts)
@@ -92,7 +92,7 @@ def watchfulness(folder: Path) -> None:
         # The supervisor is frozen, so that only the machines can pass the notice on.
         supervisor = supervisor_of(record.files.folder)
         os.kill(supervisor, signal.SIGSTOP)
-        link.call("give_notice", root=RunPaths(link.facts, 1).root, seconds=120, returns=True)
+        conn.agent.give_notice(RunPaths(conn.facts, 1).root, seconds=120, returns=True)
         took = seconds(lambda: wait(are_asked))
         os.kill(supervisor, signal.SIGCONT)
         report("a notice reaches 8 hosts", f"{took:.2f} s", "at most 2 s", took <= 2)

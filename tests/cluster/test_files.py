@@ -122,6 +122,7 @@ def test_large_and_oddly_named_files_go_there_and_back(task):
     assert task.download("d/empty", "back/abc de") == Path("back/abc de/empty")
 
 
+@pytest.mark.default_cloud("aws")
 def test_sync_mirrors_the_folder_and_moves_the_shell_into_it(task):
     for name in ("train.py", "gone/old.py", "edited.py", "becomes_folder"):
         write(name, name)

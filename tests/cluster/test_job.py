@@ -8,6 +8,7 @@ import gpulaunch
 from support import eventually, processes_with, unique_sleep, write
 
 
+@pytest.mark.default_cloud("aws")
 def test_tasks_are_separate_machines(job):
     assert [task.name for task in job.tasks] == ["0.test", "1.test", "2.test"]
     job.write("same", "all")
@@ -90,6 +91,7 @@ def test_a_job_that_lacks_machines_gets_them(make_job, job, request):
     assert [task.exists("mark") for task in make_job(num_tasks=3).tasks] == [True, is_kept, True]
 
 
+@pytest.mark.default_cloud("aws")
 def test_stop_ends_processes_and_keeps_files(make_job):
     sleep, job = unique_sleep(), make_job()
     job.run(f"touch file; (env -i setsid {sleep} &)")
@@ -118,7 +120,7 @@ def test_kill_ends_everything_and_spares_a_later_job_of_the_same_name(make_job):
     assert not new.tasks[0].exists(old.tasks[0].workdir)
 
 
-def test_a_command_whose_keeper_is_killed_is_reported_and_the_task_recovers(task):
+def test_a_command_whose_runner_is_killed_is_reported_and_the_task_recovers(task):
     task.run("x=1")
     with pytest.raises(gpulaunch.MachineError, match="cut off"):
         task.run("kill -9 $PPID")

@@ -9,6 +9,7 @@ import gpulaunch
 from support import eventually, processes_with, unique_sleep
 
 
+@pytest.mark.default_cloud("aliyun")
 def test_the_shell_starts_at_home_and_keeps_its_state(task):
     assert task.run("pwd") == f"{task.homedir}\n"
     task.run("mkdir 'a b' && cd 'a b' && plain=1 && { export SHARED=2; }; declare -a list=(x y)")
@@ -167,6 +168,7 @@ def test_variables_reach_the_task_only_when_propagated(task, monkeypatch):
     assert task.run("printenv TOKEN") == "it's $x\n`y`\n"
 
 
+@pytest.mark.default_cloud("aliyun")
 def test_commands_outlive_the_launcher(make_job):
     make_job()
     command = "until [ -e go ]; do sleep .02; done; echo done"

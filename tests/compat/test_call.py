@@ -41,6 +41,16 @@ def test_a_closure_runs_on_every_rank_with_its_variables_and_secrets(
     assert not list(home.rglob("call.pickle"))
 
 
+def test_the_project_can_be_imported_and_does_not_hide_the_standard_library(job):
+    def litter():
+        for name in ("token", "json", "pickle"):
+            Path(f"{name}.py").write_text("raise SystemExit('the project was imported')")
+        Path("own.py").write_text("VALUE = 7")
+
+    job.call(litter)
+    assert job.call(lambda: __import__("own").VALUE) == [7, 7]
+
+
 @pytest.mark.full
 def test_results_are_in_rank_order_beyond_ten_ranks(job, mpirun):
     ranks = job.call(lambda: int(os.environ["RANK"]), launcher="mpirun", nproc_per_node=6)
@@ -202,11 +212,10 @@ def test_tasks_follow_their_machines_when_a_run_goes_on_with_fewer(project, cli)
     job = gpulaunch.make_job("calls", num_tasks=3)
     first, _, last = job.tasks
     last.write("mark", "last")
-    job._changes = {"min_machines": 2}
     text = f'[ "$GPULAUNCH_ATTEMPT" != 0 ] || {{ touch "{project}/began-$RANK"; sleep 900; }}'
     # The replacement never finishes its set-up, so the run stays small.
     setup = f'[ ! -e "{project}/began-0" ] || sleep 900'
-    run = job.launch(["bash", "-c", text], launcher="none", setup=setup)
+    run = job.launch(["bash", "-c", text], launcher="none", setup=setup, min_machines=2)
     eventually(lambda: len(list(project.glob("began-*"))) == 3)
     cli("preempt", "calls", "--machine", 1, "--no-notice", "--yes")
     run.wait()

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from gpulaunch.diagnosis import checks, network
+from gpulaunch.diagnosis.checks import HealthReport
 from gpulaunch.plan.facts import Facts
-from gpulaunch.runs.diagnosis import checks, network
-from gpulaunch.runs.diagnosis.checks import Sheet
 from support import write
 
 SMI = """#!/bin/sh
@@ -125,11 +125,11 @@ def test_efa_locked_memory_and_disk_are_judged():
     well = {"disk": [10**11] * 2, "shm": [], "rdma": 4, "efa": 4, "efa_down": []}
     changes = [{}, {}, {"efa": 3, "efa_down": ["rdmap0"]}, {"disk": [0, 10**11]}]
     limits = ["unlimited", "64", "unlimited", "unlimited"]
-    sheets = [
-        Sheet(replace(facts, index=n), well | changes[n], software={"locked": limits[n]})
+    reports = [
+        HealthReport(replace(facts, index=n), well | changes[n], software={"locked": limits[n]})
         for n in range(4)
     ]
-    found = {f.subject: (f.level, *f.machines) for f in checks.findings(sheets) if f.level != "ok"}
+    found = {f.subject: (f.level, *f.machines) for f in checks.findings(reports) if f.level != "ok"}
     assert found == {
         "locked memory": ("warning", 1),
         "EFA": ("warning", 2),

@@ -59,15 +59,18 @@ def test_a_suspended_rank_is_named_as_such(cli, tmp_path):
 
 
 @pytest.mark.full
-def test_a_silent_script_that_writes_files_is_not_stopped(cli):
+def test_a_silent_script_is_stopped_only_once_it_writes_no_more_files(cli):
     script = """
         import os, time
         for step in range(40):
             open(os.environ["GPULAUNCH_OUTPUT_DIR"] + "/state", "w").write(str(step))
             time.sleep(0.2)
+        time.sleep(60)
     """
     write("train.py", script)
-    cli("run", "--launcher", "none", "--hang-timeout", "4s", "--", "train.py")
+    done = cli("run", "--launcher", "none", "--hang-timeout", "4s", "--", "train.py", status=1)
+    assert "no progress for 4.0 s" in done.stderr
+    assert Path("gpulaunch-runs/train/1/outputs/state").read_text() == "39"
 
 
 def test_a_stack_shows_no_secret_and_no_escape_code(cli):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpulaunch.cluster import machines
-from gpulaunch.runs import record as records
-from gpulaunch.runs.diagnosis import stacks
+from gpulaunch.diagnosis import stacks
+from gpulaunch.runs.record import latest_run
 from support import eventually, find, write
 
 # The faults come from outside: each host has its own `local` module, and its own disk.
@@ -20,9 +20,9 @@ TRAIN = """
     import local
 
     local.prepare()
-    patience = datetime.timedelta(seconds=float(os.environ.get("PATIENCE", 1800)))
+    timeout = datetime.timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 1800)))
     dist.init_process_group("gloo")
-    group = dist.new_group(timeout=patience)
+    group = dist.new_group(timeout=timeout)
     dist.barrier()
     for step in range(100_000):
         local.load_batch(step)
@@ -118,7 +118,7 @@ def test_a_kill_after_stacks_were_taken_harmlessly(trial, cli):
         groups = cli.json("stacks", "train")["groups"]
         assert sorted(rank for group in groups for rank in group["ranks"]) == [0, 1]
         assert all(group["frames"][0]["file"].endswith("train.py") for group in groups)
-    take = partial(stacks.take, records.latest("train"), machines.find("train"))
+    take = partial(stacks.take, latest_run("train"), machines.find("train"))
     begun = take()[1].collectives
     eventually(lambda: take()[1].collectives > begun > 0)
     assert cli.json("why", "train")["kind"] == "running"
@@ -163,7 +163,7 @@ def test_a_rank_that_hangs_and_repeats_a_warning(trial):
 @launchers(torchrun=FULL)
 def test_a_rank_that_hangs_until_the_collective_times_out(trial):
     trial.inject("time.sleep(3600)")
-    said = trial.run("--env", "PATIENCE=10")
+    said = trial.run("--env", "GROUP_TIMEOUT=10")
     trial.check(said, "collective_timeout", "local.py:7", "1 other rank failed because of it")
 
 

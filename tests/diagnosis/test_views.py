@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from diagnosis.test_doctor import SMI
 
-from gpulaunch.runs import record as records
-from gpulaunch.runs.page import curves
+from gpulaunch.report import curves
+from gpulaunch.runs.record import latest_run
 from support import eventually, require, write
 
 RUN = ("run", "--launcher", "none")
@@ -82,14 +82,18 @@ def test_a_rented_machine_short_of_a_gpu_is_replaced_and_use_and_cost_are_shown(
     aws.before_call.append(mend_the_second)
     where = ("--cloud", "aws", "--instance-type", aws.small, "--yes", "--name", "job")
     cli(*RUN, *where, "--detach", "--", "sleep", 600)
-    eventually(lambda: records.latest("job").files.gpus.exists(), 180)
+    eventually(lambda: latest_run("job").files.gpus.exists(), 180)
     watching = cli.start("status", "job", "--watch")
     title, _, _, row = (watching.stdout.readline() for _ in range(4))
     assert re.search(r"cost \$[\d.]+ at \$[\d.]+/h", title)
     assert row.split() == ["0", "training", "90%", "2/171", "GB"]
-    record = records.latest("job")
+    record = latest_run("job")
     assert [incident["kind"] for incident in record.incidents] == ["fault"]
-    assert [instance.id for instance in aws.living()] == record.seats != [record.incidents[0]["id"]]
+    assert (
+        [instance.id for instance in aws.living()]
+        == record.active_ids
+        != [record.incidents[0]["id"]]
+    )
     cli("cancel", "job")
     page = Page(record.outputs.report).text
     assert "Compute only" in page and "the run was cancelled" in page
@@ -168,7 +172,7 @@ def test_a_faulty_gpu_gets_its_machine_replaced_and_a_faulty_script_does_not(cli
     write("train.py", script)
     done = cli(*RUN, "--json", "--machines", 2, "--", "train.py", "<img src=x>", status=1)
     assert "Machine 1 is being replaced." in done.stderr
-    first, second = (s["machines"] for s in records.latest("train").timeline if "attempt" in s)
+    first, second = (s["machines"] for s in latest_run("train").timeline if "attempt" in s)
     assert first[0] == second[0] and first[1] != second[1]
 
     page = Page(Path(json.loads(done.stdout)["output"], "report.html"))
@@ -195,7 +199,7 @@ def test_curves_come_from_tensorboard_and_leave_out_lost_work(cli):
                 RecordWriter(file).write(event.SerializeToString())
             file.write(b"torn")
     points = [(0, 2.0), (100, 2.0), (200, 0.5), (300, 0.5)]
-    assert [(chart.title, chart.curves) for chart in curves.charts(records.latest("true"))] == [
+    assert [(chart.title, chart.curves) for chart in curves.charts(latest_run("true"))] == [
         ("Loss", {"losses/xent": points}),
         ("Accuracy", {"losses/test_1": points}),
     ]

@@ -11,7 +11,7 @@ from docs.manual import ROOT
 from gpulaunch.cli import options
 from gpulaunch.cli.main import cli as root_command
 from gpulaunch.spec import settings
-from gpulaunch.spec.parsers import PARSERS
+from gpulaunch.spec.settings import TABLE
 from gpulaunch_training.imagenet import options as trainer
 from gpulaunch_training.imagenet import prepare, resize
 
@@ -43,7 +43,7 @@ def _check(words, env, cli):
                 shown = cli(verb, "--dry-run", *rest, env=env)
                 assert "Dry run" in shown.stdout or "--json" in rest
             else:
-                flags = {k: v for k, v in context.params.items() if k in PARSERS}
+                flags = {k: v for k, v in context.params.items() if k in TABLE}
                 settings.resolve(options.given(flags))
         case ["python", "-m", module, *rest] if module in _MODULES:
             _MODULES[module](rest)

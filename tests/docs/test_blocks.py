@@ -24,7 +24,7 @@ KINDS = {
     "json": "a cloud's permission policy",
     "text output": "what a command prints, or a drawing",
 }
-# It spares four imports of torch. tests/recovery/test_torch.py takes the real one through losses.
+# It spares four imports of torch. The real examples are run under --full.
 WAITS_FOR_A_NOTICE = """
     import os, time
     is_first = os.environ["GPULAUNCH_ATTEMPT"] == "0"
@@ -76,11 +76,12 @@ def test_a_wrong_command_is_noticed(reader, cli, line):
 def test_commands_run(reader, launcher, block):
     if launcher == "none":
         write("examples/resumable.py", WAITS_FOR_A_NOTICE)
+        write("examples/trainer.py", WAITS_FOR_A_NOTICE)
     done = subprocess.run(
         ["bash", "-ec", block.text], stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    runs = [records.latest(name) for name in records.names()]
+    runs = [records.latest_run(name) for name in records.run_names()]
     assert all(run.state == "succeeded" for run in runs) and not machines.every_job()
     assert sum(run.attempts - 1 for run in runs) == block.text.count("gpulaunch preempt")
 

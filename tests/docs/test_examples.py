@@ -1,4 +1,4 @@
-"""The files in examples/. The README's rehearsal runs job.yaml, and so resumable.py."""
+"""The files in examples/. The manual runs trainer.py, and job.yaml with resumable.py."""
 
 import re
 import sys
@@ -13,9 +13,12 @@ python = Cli([sys.executable])
 
 def test_no_example_goes_unrun():
     found = {path.name for path in manual.ROOT.glob("examples/*.*")}
-    assert found == {"api.py", "call.py", "ddp.py", "job.yaml", "resumable.py"}
-    run = [block.text for block in manual.blocks(manual.PAGES[0]) if block.kind == "sh run"]
-    assert "gpulaunch run examples/job.yaml" in "".join(run)
+    rehearsed = {"job.yaml", "resumable.py", "trainer.py"}
+    sharded = {"fsdp.py", "zero.py"}  # Run in tests/supervisor, where they lose machines.
+    assert found == {"api.py", "call.py", "ddp.py", *rehearsed, *sharded}
+    blocks = (block for page in manual.PAGES for block in manual.blocks(page))
+    run = "".join(block.text for block in blocks if block.kind == "sh run")
+    assert "gpulaunch run examples/job.yaml" in run and "-- examples/trainer.py" in run
 
 
 def test_the_api_example_trains_the_plain_script(reader, launcher):

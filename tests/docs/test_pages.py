@@ -9,7 +9,7 @@ import pytest
 from docs import manual
 from docs.manual import PAGES, ROOT
 from gpulaunch.cli.main import SUMMARIES
-from gpulaunch.spec.parsers import PARSERS
+from gpulaunch.spec.settings import TABLE
 
 REFERENCE = ROOT / "docs/reference.md"
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
@@ -32,14 +32,14 @@ def test_the_reference_is_up_to_date():
 def test_the_shared_options_are_keys_of_a_job_file():
     shared = REFERENCE.read_text().partition("## Shared options")[2]
     keys = {flag.replace("-", "_") for flag in re.findall(r"^\| `--([\w-]+)", shared, re.M)}
-    assert keys and keys <= PARSERS.keys()
+    assert keys and keys <= TABLE.keys()
 
 
 def test_every_setting_is_in_the_manual():
     words = {
         w for page in PAGES for span in manual.spans(page) for w in re.findall(r"[\w-]+", span)
     }
-    assert PARSERS.keys() <= {word.lstrip("-").replace("-", "_") for word in words}
+    assert TABLE.keys() <= {word.lstrip("-").replace("-", "_") for word in words}
 
 
 @every_page
@@ -69,7 +69,9 @@ def test_commands_in_sentences_exist(page):
     for span in manual.spans(page):
         if found := re.match(r"gpulaunch ([a-z][\w-]*)(.*?)( -- |$)", span):
             assert found[1] in SUMMARIES, span
-            text = sections[found[1]] + shared * ("also takes" in sections[found[1]])
+            text = sections[found[1]]
+            if "also takes" in text:
+                text += shared
             assert set(FLAG.findall(found[2])) <= {"--help", *FLAG.findall(text)}, span
 
 
@@ -77,8 +79,18 @@ def test_commands_in_sentences_exist(page):
 def test_options_and_variables_exist(page):
     text = page.read_text()
     names = set(re.findall(r"GPULAUNCH_[A-Z_]+", text))
-    names -= {f"GPULAUNCH_{key.upper()}" for key in PARSERS}  # These are put together.
+    names -= {f"GPULAUNCH_{key.upper()}" for key in TABLE}  # These are put together.
     if page.name != "migrating.md":  # It lists other programs' options.
         names |= {found[0] for span in manual.spans(page) if (found := FLAG.match(span))}
     known = {*re.findall(r"GPULAUNCH_[A-Z_]+", source()), *FLAG.findall(source())}
+    known |= set(FLAG.findall(REFERENCE.read_text()))  # The flags of settings are put together.
     assert not names - known - {"--no-compile"}  # argparse makes that one.
+
+
+def test_the_source_files_that_the_architecture_names_exist():
+    folders = ("launcher", "training", "tests", "scripts")
+    sources = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = [span for span in manual.spans(ROOT / "docs/architecture.md") if span.endswith(".py")]
+    files = [name.split()[-1] for name in named]
+    assert len(files) > 40
+    assert not [name for name in files if not any(s.endswith(f"/{name}") for s in sources)]

@@ -40,7 +40,8 @@ def test_signatures_are_the_real_ones():
             real = [name for name in inspect.signature(function).parameters if name != "self"]
             shown = re.findall(r"\w+", found[2])
             assert shown == [name for name in real if name in shown], span
-            assert not set(real) - words("docs/python.md"), span  # The rest may be in sentences.
+            missing = set(real) - words("docs/python.md")  # The rest may be in sentences.
+            assert not missing, f"docs/python.md lacks {missing} of {found[1]}"
             checked += 1
     assert checked > 10
 

@@ -1,5 +1,6 @@
 """The package as users install it, away from the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from support import Cli
+from speedups import add_quick_torch_import
+from support import Cli, tool, write
 
 ROOT = Path(__file__).parents[2]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
 def copy_checkout(copy):
@@ -19,6 +22,20 @@ def copy_checkout(copy):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
+
+
+def build_wheel(copy):
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", copy.parent, copy], check=True)
+    return next(copy.parent.glob("gpulaunch-*.whl"))
+
+
+def install(package, venv, python=sys.executable):
+    """Put the package in a new environment, and return its command."""
+    subprocess.run([python, "-m", "venv", "--without-pip", venv], check=True)
+    # The SDKs have thousands of modules, and compiling them is most of an installation's time.
+    words = ["--python", venv / "bin/python", "install", "--no-compile", package]
+    subprocess.run([*PIP, *words], check=True)
+    return Cli([venv / "bin/gpulaunch"])
 
 
 def test_the_source_archive_has_the_licence_and_the_manual(tmp_path):
@@ -31,21 +48,18 @@ def test_the_source_archive_has_the_licence_and_the_manual(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.long
 def test_an_installed_copy_runs_the_main_job(project, git, tmp_path, source):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     copy_checkout(copy)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
     if source == "git":
         for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
             git(*step, cwd=copy)
         package = f"git+{copy.as_uri()}"
     else:
-        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy], check=True)
-        package = next(tmp_path.glob("gpulaunch-*.whl"))
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    subprocess.run([*pip, "--python", venv / "bin/python", "install", package], check=True)
+        package = build_wheel(copy)
+    cli = install(package, venv)
     shutil.rmtree(copy)
-    cli = Cli([venv / "bin/gpulaunch"])
     about = next(venv.glob("lib/python*/site-packages/gpulaunch-*.dist-info"))
     assert "License-Expression: MIT" in (about / "METADATA").read_text()
     assert "The gpulaunch authors" in (about / "licenses/LICENSE").read_text()
@@ -55,7 +69,33 @@ def test_an_installed_copy_runs_the_main_job(project, git, tmp_path, source):
     assert f"{venv}/bin/python -m pip install torch" in refusal
     assert not list(project.iterdir())
 
-    # Lends it this environment's torch. A folder added so does not bring the editable install.
+    # Gives it this environment's torch. A folder added so does not bring the editable install.
     packages = next(venv.glob("lib/python*/site-packages"))
     (packages / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    add_quick_torch_import(packages)
     assert cli.json("imagenet", "--machines", 2, "--epochs", 4)["result"]["top1"] > 80
+
+
+@pytest.fixture(params=["3.12", "3.14"])
+def later_cli(request, tmp_path):
+    """The wheel's command under a later Python. It comes before a cloud, which cuts pip off."""
+    version = request.param
+    python = tool(f"python{version.replace('.', '')}") / f"bin/python{version}"
+    copy_checkout(tmp_path / "copy")
+    return install(build_wheel(tmp_path / "copy"), tmp_path / "venv", python)
+
+
+@pytest.mark.full
+@pytest.mark.long
+def test_a_later_python_launches_on_each_cloud(later_cli, aws, aliyun, monkeypatch):
+    # By name, since for an address no host name is ever sent.
+    monkeypatch.setenv("GPULAUNCH_ALIYUN_ENDPOINT", f"localhost:{aliyun.tls.port}")
+    write("hello.sh", "echo hello from the machine\n")
+    for cloud in (aws, aliyun):
+        where = ("--cloud", cloud.name, "--instance-type", cloud.small, "--name", cloud.name)
+        done = later_cli("run", *where, "--yes", "--launcher", "none", "--", "sh", "hello.sh")
+        assert "hello from the machine" in done.stdout
+        assert not re.search(r"\w+Warning", done.stderr)
+        cloud.settle()
+        assert len(cloud.instances) == 1 and not cloud.living()
+    assert set(aliyun.tls.names) == {"localhost"}

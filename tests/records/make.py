@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -18,10 +19,15 @@ import pytest
 from diagnosis.test_doctor import SMI
 from records import samples
 
-from gpulaunch.clouds.rented import ledger as ledgers
+import gpulaunch_training
+from gpulaunch.agent.checkpoints import packing
+from gpulaunch.agent.checkpoints.watcher import listing
 from gpulaunch.clouds.rented import limits
+from gpulaunch.clouds.rented.ledger import Ledger
 from gpulaunch.cluster import machines
-from gpulaunch.runs import record as records
+from gpulaunch.common.checkpoints.blob_files import new_id
+from gpulaunch.common.checkpoints.generations import BlobStore
+from gpulaunch.runs.record import latest_run
 from gpulaunch_training.imagenet import shards
 from support import Cli, eventually, tool, write
 from testbed.storage import S3
@@ -63,12 +69,12 @@ def keep(home, project, tmp_path, monkeypatch):
 
 def wait_for_a_copy(name, attempts=1):
     def is_copied():
-        record = records.latest(name)
+        record = latest_run(name)
         count = record.outputs.checkpoints / "count"
         return count.exists() and count.read_text().startswith(str(attempts))
 
     eventually(is_copied)
-    return records.latest(name)
+    return latest_run(name)
 
 
 def test_failed_runs(keep, cli, home):
@@ -110,7 +116,7 @@ def test_rented_from_aws(keep, cli, aws):
     eventually(wait_for_a_copy("spot", attempts=2).files.gpus.exists)
     cli("ls")  # Lists the replacement with its new index.
     keep_tags(keep("aws"), "aws", "spot")
-    told = limits.for_guard(ledgers.load("aws", "spot"))
+    told = limits.for_watchdog(Ledger.load("aws", "spot"))
     write(TARGET / "aws/.gpulaunch-limits.json", json.dumps(told))
 
 
@@ -128,7 +134,7 @@ def test_rented_from_alibaba(keep, cli, aliyun, home):
 
 
 def keep_tags(sample, cloud, job):
-    seen = ledgers.load(cloud, job).seen.values()
+    seen = Ledger.load(cloud, job).seen.values()
     fields = [{key: asdict(one)[key] for key in ("position", "tags")} for one in seen]
     write(sample / "tags.json", json.dumps(fields, indent=2) + "\n")
 
@@ -162,3 +168,38 @@ def test_the_trainer_saves(keep, tmp_path):
     shutil.copy(tmp_path / "result.json", folder)
     (folder / "model_best.pt").unlink()  # It has a part of the same keys, and is large.
     keep("trainer", {"saved": folder})
+
+
+@pytest.mark.parametrize("name", ["trainer", "lightning"])
+def test_auto_resume(keep, project, tmp_path, name):
+    """The worker's hook is run by itself, so that the checkpoint folder can be a relative path."""
+    shutil.copy(Path(__file__).parents[1] / f"training/auto_resume/{name}_script.py", "train.py")
+    Path("count.py").unlink()
+    env = {
+        "PYTHONPATH": str(Path(gpulaunch_training.__file__).with_name("_hook")),
+        "GPULAUNCH_CHECKPOINT_DIR": "checkpoints",
+        "GPULAUNCH_LOG_DIR": str(tmp_path),
+        "GPULAUNCH_STOP_FILE": "go",  # The script waits for this file, too.
+    }
+    command = [sys.executable, "-u", "train.py", '{"pause": 13}']
+    with open("printed.txt", "w") as log:
+        script = subprocess.Popen(command, stdout=log, env={**os.environ, **env})
+    eventually(lambda: "step 13" in Path("printed.txt").read_text())
+    Path("go").touch()
+    assert script.wait() == 0
+    Path("go").unlink()
+    keep("auto-resume", {name: project})
+
+
+def test_blob_forms(keep, tmp_path):
+    """Each blob holds its file's name. `blobs.json` says which is which."""
+    saved, blobs = tmp_path / "saved", BlobStore(str(tmp_path / "generations"))
+    for name in ("first", "second", "linked"):
+        write(saved / name, name)
+    entries = listing(str(saved))
+    with blobs.locked():
+        packed = packing.pack(blobs, str(saved), [entries["first"], entries["second"]])
+        blobs.link(linked := new_id(), str(saved / "linked"), entries["linked"])
+    names = {"linked": linked, **{entry.path: blob for entry, blob in packed.items()}}
+    sample = keep("blob-forms", {"generations": blobs.root})
+    write(sample / "blobs.json", json.dumps(names))

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from records.samples import FIRST, SECOND
 
-from gpulaunch.agent import generations
-from gpulaunch.agent.files import FILE, Entry
 from gpulaunch.cluster import machines
-from gpulaunch.runs import planning, wallet
-from gpulaunch.runs import record as records
-from gpulaunch.runs.checkpoints import Restored
+from gpulaunch.common.checkpoints import generations
+from gpulaunch.common.file_tree import FILE, Entry
+from gpulaunch.runs import limits, planning
+from gpulaunch.runs.record import latest_run
+from gpulaunch.supervisor.checkpoints.ownership import RestoredFiles
 from support import eventually, write
 
 
@@ -41,22 +41,23 @@ def test_a_failed_run_is_resumed_with_each_machines_own_file(cli, lay_out, relea
     lay_out(release / "failed")
     shown = cli("run", "job.yaml", "--resume", "--", "count.py", "end").stdout
     assert "[m0 r0] found 2 of machine 0" in shown and "[m1 r1] found 2 of machine 1" in shown
-    assert records.latest("count").number == 3
+    assert latest_run("count").number == 3
 
 
 def test_the_files_that_a_run_was_given_are_known(lay_out, release):
     lay_out(release / "failed")
-    record = records.latest("count")
+    record = latest_run("count")
     kind, size, time, mode, _ = json.loads(record.files.restored.read_text())["shared"]["count"][0]
     given = Entry(path="count", kind=kind, size=size, mtime=time, mode=mode, target="")
     assert kind == FILE
-    assert Restored(record).stale([(0, given), (1, given), (2, given)]) == {(2, "count")}
+    restored = RestoredFiles.load(record)
+    assert restored.stale([(0, given), (1, given), (2, given)]) == {(2, "count")}
 
 
 def test_a_runs_deadline_is_read(lay_out):
     lay_out(SECOND / "failed")
-    record = records.latest("count")
-    assert wallet.deadline(record) == record.started + 3600
+    record = latest_run("count")
+    assert limits.deadline(record) == record.started + 3600
 
 
 def test_machines_are_listed_used_and_released(cli, far_away, release):
@@ -75,24 +76,24 @@ def test_machines_are_listed_used_and_released(cli, far_away, release):
 
 def test_a_run_that_lost_its_supervisor_and_machines_goes_on(cli, lay_out):
     lay_out(SECOND / "going")
-    record = records.latest("going")
+    record = latest_run("going")
     shutil.copytree(planning.training_package(), record.files.snapshot / "library")
     assert not cli.json("status", "going")["run"]["supervised"]
     terminal = cli.start("attach", "going")
     logs = [record.outputs.logs / f"attempt-1/machine-{n}-rank-{n}.log" for n in (0, 1)]
     eventually(lambda: terminal.poll() is not None or all(map(Path.exists, logs)))
-    for link in machines.find("going"):
-        write(Path(link.facts.scratch, "finish"))
+    for conn in machines.find("going"):
+        write(Path(conn.facts.scratch, "finish"))
     shown, said = terminal.communicate()
     assert terminal.returncode == 0, said
     assert "[m0 r0] found 1 of machine 0" in shown and "[m1 r1] found 1 of machine 1" in shown
 
 
 def test_a_machines_generation_is_laid_out(tmp_path):
-    held = generations.Store(str(SECOND / "going/generations"))
-    files = generations.listed(held.manifest(held.names()[-1]))
-    assert not held.lacking(files)
+    held = generations.BlobStore(str(SECOND / "going/generations"))
+    files = generations.entries_of(held.manifest(held.names()[-1]))
+    assert not held.missing(files)
     for saved in files:
-        held.lay_out(saved, str(tmp_path / str(saved.machine)), share=False)
+        held.materialize(saved, str(tmp_path / str(saved.machine)), share=False)
     counts = [(tmp_path / machine / "count").read_text() for machine in "01"]
     assert counts == ["1 of machine 0", "1 of machine 1"]

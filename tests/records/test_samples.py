@@ -6,7 +6,7 @@ from pathlib import Path
 
 from records.samples import ROOT
 
-from gpulaunch import store
+from gpulaunch import records
 
 REPOSITORY = Path(__file__).parents[2]
 FILES = [path for path in ROOT.rglob("*") if path.is_file()]
@@ -40,7 +40,7 @@ def test_each_json_file_that_the_code_names_has_a_sample():
 
 def test_the_present_version_has_samples():
     versions = {json.loads(path.read_text())["version"] for path in ROOT.glob("**/run.json")}
-    assert versions == set(range(1, store.FORMAT + 1))
+    assert versions == set(range(1, records.FORMAT + 1))
 
 
 def test_no_sample_has_a_private_key_or_a_path_of_its_maker():

@@ -22,6 +22,8 @@ from support import find
 
 LAPTOP = "10.77.0.254"
 USER, UID = "ubuntu", 1000
+# Not OpenSSH's first choice, sntrup761, which takes three quarters of a login's processor time.
+KEY_EXCHANGE = "KexAlgorithms -sntrup761*"
 
 _NEW_NETWORK = 0x40000000
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -146,8 +148,8 @@ class Host:
             "hosts": f"127.0.0.1 localhost\n127.0.1.1 {self.name}\n",
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
             "sshd_config": f"Port {port}\nHostKey /run/host/key\nPidFile none\nUsePAM no\n"
-            "PasswordAuthentication no\nPrintMotd no\nSetEnv AWS_EC2_METADATA_DISABLED=true\n"
-            "Subsystem sftp internal-sftp\n",
+            "PasswordAuthentication no\nPrintMotd no\nSubsystem sftp internal-sftp\n"
+            f"SetEnv AWS_EC2_METADATA_DISABLED=true LC_GPULAUNCH_TESTS=1\n{KEY_EXCHANGE}\n",
         }.items():
             (etc / name).write_text(text)
 

@@ -2,7 +2,8 @@
 
 The worker shim puts this folder on PYTHONPATH, and Python imports this file as it starts. A thread
 then sleeps on a named pipe and answers with the main thread's stack, so no system call of the
-script is interrupted. Needs only the standard library of Python 3.8.
+script is interrupted. It also adapts libraries as the script imports them (`_AFTER_IMPORT`).
+Needs only the standard library of Python 3.8.
 """
 
 from __future__ import annotations
@@ -15,7 +16,40 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from types import FrameType, TracebackType
+from importlib import import_module
+from types import FrameType, ModuleType, TracebackType
+
+TYPE_CHECKING = False  # typing is slow to import.
+if TYPE_CHECKING:
+    from typing import Any
+
+# Once the script has imported the module on the left, the function of gpulaunch_training on the
+# right is called with it. A module may have several rows. Other scripts import none of this.
+_AFTER_IMPORT: list[tuple[str, str]] = [
+    ("argparse", "_local_rank:adapt_argparse"),
+    ("argparse", "_separate_copies:note_launcher"),
+    ("mlflow.tracking.client", "_trackers:adapt_mlflow"),
+    ("multiprocessing.popen_spawn_posix", "_rendezvous:adapt_spawn"),
+    ("subprocess", "_rendezvous:adapt_subprocess"),
+    ("torch.autograd", "_separate_copies:watch_gradients"),
+    ("torch.distributed.distributed_c10d", "_separate_copies:watch_groups"),
+    ("torch.distributed.rendezvous", "_rendezvous:adapt_rendezvous"),
+    ("wandb", "_trackers:adapt_wandb"),
+    ("transformers.trainer", "auto_resume.transformers:install"),
+    ("lightning.pytorch.trainer.trainer", "auto_resume.lightning:install"),
+    ("pytorch_lightning.trainer.trainer", "auto_resume.lightning:install"),
+    ("lightning.pytorch.trainer.trainer", "_lightning_defaults:adapt_trainer"),
+    ("pytorch_lightning.trainer.trainer", "_lightning_defaults:adapt_trainer"),
+]
+
+# A Python that the script has started finds this folder by another spelling, and gets only these.
+_IS_CHILD = f"{os.path.dirname(__file__)}/." in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+if _IS_CHILD:
+    _AFTER_IMPORT = [
+        ("multiprocessing.popen_spawn_posix", "_rendezvous:adapt_spawn"),
+        ("subprocess", "_rendezvous:adapt_subprocess"),
+        ("torch.distributed.rendezvous", "_rendezvous:wrap_store"),
+    ]
 
 _MOST_FRAMES = 60
 _SAVING = r"(?:\w*_)?(?:save|savez|dump|write|tofile)(?:_\w*)?"  # The name of a function.
@@ -130,11 +164,49 @@ def _is_checkpoint_file(value: object) -> bool:
     return os.path.realpath(name).startswith(folder) and bool(set(mode) & set("wax+"))
 
 
+class _ImportWatcher:
+    """Finds the modules of `_AFTER_IMPORT` as Python would, and gives them a `_NotifyingLoader`."""
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> Any:
+        if not any(name == watched for watched, _ in _AFTER_IMPORT):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            if spec:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _NotifyingLoader(spec)
+                return spec
+        return None
+
+
+class _NotifyingLoader:
+    """Stands in for a module's loader until the module runs, then calls `_AFTER_IMPORT`'s rows."""
+
+    def __init__(self, spec: Any) -> None:
+        self._spec, self._loader = spec, spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for watched, target in _AFTER_IMPORT:
+            if watched == self._spec.name:
+                home, function = target.split(":")
+                try:
+                    getattr(import_module(f"gpulaunch_training.{home}"), function)(module)
+                except Exception as error:  # The script must run all the same.
+                    if not _IS_CHILD:  # Its output may be the script's input.
+                        sys.stderr.write(f"gpulaunch: warning: cannot adapt {watched}: {error!r}\n")
+
+
 def _step_aside() -> None:
     """The script and its children see the search path, and the sitecustomize, that they would."""
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != here]
-    rest = [path for path in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if path != here]
+    paths = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+    rest = [path for path in paths if path not in (here, f"{here}/.")]
     if any(rest):
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     ours = sys.modules.pop(__name__)
@@ -149,8 +221,13 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
+    # Auto-resume has stopped a shell script's training, so its later steps have no finished model.
+    if not _IS_CHILD and os.path.exists(os.environ.get("GPULAUNCH_STOPPED_MARK", "")):
+        os._exit(os.EX_TEMPFAIL)
     with suppress(Exception):  # A full disk, say, must not keep the script from starting.
         _stem = os.environ.pop("GPULAUNCH_STACKS")
+        import_module("_gpulaunch_stop_reads").StopFileReads(_stem).watch()
         _watch_saves(_stem)
         _listen(_stem)
+    sys.meta_path.insert(0, _ImportWatcher())
     _step_aside()

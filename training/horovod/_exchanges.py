@@ -15,6 +15,8 @@ from .exceptions import exchanging, unsupported
 
 
 class Op(Enum):
+    """How the workers' tensors are combined."""
+
     Average = "average"
     Sum = "sum"
     Adasum = "adasum"

@@ -29,6 +29,8 @@ _listeners: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDiction
 
 @dataclass(frozen=True)
 class Method:
+    """How gradients are compressed and scaled as they are summed."""
+
     compression: type[Compressor]
     before: float
     after: float

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .._lifecycle import leave_quietly
 from .._placement import find_placement
-from .._world import World, current_world, open_group
+from .._world import World, current_world, open_group, refuse_cpu_fallback
 from .exceptions import unsupported
 
 # Horovod waits for ever, and scripts rely on that while rank 0 evaluates or prepares data.
@@ -21,6 +21,8 @@ _PATIENCE = timedelta(days=1)
 
 @dataclass
 class Membership:
+    """The workers that `init` has joined, and their places on their machines."""
+
     world: World
     local_ranks: list[int]
     local_sizes: list[int]
@@ -111,6 +113,7 @@ mpi_built = mpi_enabled = mpi_threads_supported = ccl_built = ddl_built = _never
 
 
 def _join() -> Membership:
+    refuse_cpu_fallback()
     placement = find_placement(os.environ)
     if not dist.is_initialized():
         with_gpus = torch.cuda.is_available() and nccl_built()

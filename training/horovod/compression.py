@@ -8,6 +8,8 @@ import torch
 
 
 class Compressor:
+    """Turns a tensor into what is sent, and back."""
+
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """What to send, and whatever `decompress` will need."""
@@ -19,10 +21,12 @@ class Compressor:
 
 
 class NoneCompressor(Compressor):
-    pass
+    """Sends a tensor as it is."""
 
 
 class FP16Compressor(Compressor):
+    """Sends a floating-point tensor in half precision."""
+
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
         return tensor.half() if tensor.is_floating_point() else tensor, tensor.dtype
@@ -33,5 +37,7 @@ class FP16Compressor(Compressor):
 
 
 class Compression:
+    """The compressors, under Horovod's names."""
+
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -24,6 +24,8 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class EpochPlan:
+    """How an epoch's pictures are split into steps, and which of them this worker takes."""
+
     pictures: int
     global_batch: int
     largest_pass: int
@@ -59,6 +61,8 @@ class EpochPlan:
 
 
 class ValidationBatch(NamedTuple):
+    """Validation pictures that are cropped to one shape."""
+
     indices: Sequence[int]
     shape: tuple[int, int]
     """Width and height."""

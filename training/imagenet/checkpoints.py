@@ -26,6 +26,8 @@ BEST = "model_best.pt"
 
 @dataclass
 class Progress:
+    """How far training has come."""
+
     epoch: int = 0
     """The epoch under way, or the next."""
     position: int = 0

@@ -19,6 +19,8 @@ from .scoring import Score, Scorer, best_precision, empty_tally
 
 
 class Learner:
+    """The model on this worker's device, and the steps that train it."""
+
     def __init__(self, model: nn.Module, options: Options, world: World) -> None:
         device = world.device
         self.precision = (

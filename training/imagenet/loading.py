@@ -21,6 +21,8 @@ _MOST_PROCESSES = 16
 
 
 class Batch(NamedTuple):
+    """Decoded pictures and their labels."""
+
     pixels: torch.Tensor
     """Bytes, shaped (picture, row, column, colour)."""
     labels: torch.Tensor

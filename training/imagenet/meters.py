@@ -28,6 +28,8 @@ class Reading(NamedTuple):
 
 
 class Meter:
+    """Adds up training's score and times, from one `Reading` to the next."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self._restart()

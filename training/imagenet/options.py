@@ -23,6 +23,8 @@ LATEST = "checkpoint.pt"
 
 @dataclass(frozen=True)
 class Options:
+    """The trainer's command line, parsed."""
+
     data: Path | None
     sample_data: bool
     synthetic_data: bool

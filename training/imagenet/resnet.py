@@ -53,6 +53,8 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
+    """A residual network of the design that `arch` names."""
+
     def __init__(self, arch: str, classes: int, init_bn0: bool = False) -> None:
         super().__init__()
         design = _DESIGNS[arch]

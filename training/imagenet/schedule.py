@@ -15,6 +15,8 @@ _LEAST_VALIDATION_BATCH = {128: 512, 224: 256}
 
 @dataclass(frozen=True)
 class DataPhase:
+    """The picture size, batch size and data that apply from an epoch on."""
+
     epoch: int
     size: int
     batch: int
@@ -29,6 +31,8 @@ class DataPhase:
 
 @dataclass(frozen=True)
 class RatePhase:
+    """The learning rate over a range of epochs."""
+
     start: int
     end: int
     first_rate: float
@@ -45,6 +49,8 @@ class RatePhase:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The data and the learning rate of every epoch."""
+
     data: tuple[DataPhase, ...]
     rates: tuple[RatePhase, ...]
 

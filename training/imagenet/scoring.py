@@ -15,6 +15,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": None}
 
 
 class Score(NamedTuple):
+    """The loss and accuracy over some pictures."""
+
     pictures: int
     loss: float
     top1: float

@@ -28,6 +28,8 @@ _SHORT_EPOCH_STEPS = 11
 
 
 class Trainer:
+    """Trains and validates epoch by epoch, with checkpoints and reports."""
+
     def __init__(
         self,
         options: Options,

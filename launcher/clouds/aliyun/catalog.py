@@ -1,5 +1,8 @@
-"""Instance types that a dry run knows without asking. A launch always asks."""
+"""What is known of Alibaba Cloud without asking it: instance types for dry runs, and images."""
 
+import re
+
+from ...spec.images import ANY_REGION, ImageEntry
 from ..rented.service import InstanceType
 
 TYPES = tuple(
@@ -19,3 +22,23 @@ TYPES = tuple(
         ("ecs.gn8v-8x.48xlarge", "H20", 8, 96, 192, 1024, 1),
     ]
 )
+
+_WITH_DRIVER = {ANY_REGION: "ubuntu_22_04_x64_100G_with_gpu_driver_and_cuda_alibase_*"}
+_PLAIN = {ANY_REGION: "ubuntu_22_04_x64_20G_alibase_*"}
+IMAGES = (
+    ImageEntry("gpu", _WITH_DRIVER, user="root", owner="system", lacks_torch=True),
+    ImageEntry("ubuntu", _PLAIN, user="root", owner="system", lacks_torch=True),
+)
+
+
+def family(type_name: str) -> str:
+    """Return a type's family, which bare metal shares: gn7e for ecs.ebmgn7e.32xlarge."""
+    return re.split(r"[-.]", re.sub(r"^ecs\.(ebm|scc)?", "", type_name))[0]
+
+
+def gpu_name(type_name: str, listed: str) -> str:
+    """Return a GPU's usual name. It may be listed as "NVIDIA A100 80G", or under a code name."""
+    name = re.sub(r"(?i)\b(nvidia|tesla)\s+|\s+\d+GB?\s*$", "", listed).strip()
+    if not re.fullmatch(r"GPU .*|G\d+\w*", name):
+        return name
+    return next((kind.gpu for kind in TYPES if family(kind.name) == family(type_name)), name)

@@ -10,13 +10,12 @@ from decimal import ROUND_DOWN, Decimal
 
 from ...spec.rental import Rental
 from ..rented import tags
-from ..rented.service import Image, Order
+from ..rented.service import Image, LaunchRequest
 from .api import Item, tag_list, time_text
 
 # Not Alibaba's default, 172.16.0.0/12, which overlaps Docker's bridge.
 VPC_BLOCK = "10.128.0.0/16"
 ESSD = "cloud_essd"
-PROTECTED_HOURS = 1
 LARGEST_DISK = 2048
 
 _DISK_SIZE = 200
@@ -25,7 +24,7 @@ _SOONEST_RELEASE, _LATEST_RELEASE = 33 * 60, (3 * 365 - 1) * 86400
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """What `RunInstances` needs that is found or made first."""
 
     switch: str
@@ -33,54 +32,56 @@ class Place:
     disk_category: str = ESSD
     hardened_metadata: bool = False
     jumbo_frames: bool = False
+    queue_pairs: int = 0  # The type's, for all of its eRDMA interfaces together.
 
 
-def vpc(order: Order, token: str) -> Item:
+def vpc(order: LaunchRequest, token: str) -> Item:
     return {
         "VpcName": "gpulaunch",
         "CidrBlock": VPC_BLOCK,
-        "Tag": network_tags(tags.of_owner(order.owner)),
+        "Tag": network_tags(order.rental.tags | tags.of_owner(order.owner)),
         "ClientToken": token,
     }
 
 
-def switch(order: Order, vpc_id: str, block: str, token: str) -> Item:
+def switch(order: LaunchRequest, vpc_id: str, block: str, token: str) -> Item:
     return {
         "VSwitchName": f"gpulaunch-{order.offer.zone}",
         "VpcId": vpc_id,
         "ZoneId": order.offer.zone,
         "CidrBlock": block,
-        "Tag": network_tags(tags.of_owner(order.owner)),
+        "Tag": network_tags(order.rental.tags | tags.of_owner(order.owner)),
         "ClientToken": token,
     }
 
 
-def group(order: Order, vpc_id: str, token: str) -> Item:
+def group(order: LaunchRequest, vpc_id: str, token: str) -> Item:
     return {
         "SecurityGroupName": _name(order),
         "SecurityGroupType": "normal",  # Its members reach each other with no rule.
         "VpcId": vpc_id,
-        "Tag": tag_list(job_tags(order)),
+        "Tag": tag_list(order.rental.tags | job_tags(order)),
         "ClientToken": token,
     }
 
 
-def ssh_rules(order: Order, group_id: str) -> Item:
+def ssh_rules(order: LaunchRequest, group_id: str) -> Item:
     rule = {"Policy": "accept", "IpProtocol": "TCP", "PortRange": "22/22"}
-    rules = [{**rule, "SourceCidrIp": block} for block in order.rental.ssh_range]
+    blocks = [*order.rental.ssh_range, *order.allowed_ranges]
+    rules = [{**rule, "SourceCidrIp": block} for block in blocks]
     return {"SecurityGroupId": group_id, "Permissions": rules}
 
 
-def key_pair(order: Order) -> Item:
+def key_pair(order: LaunchRequest) -> Item:
     return {
         "KeyPairName": key_name(order),
         "PublicKeyBody": order.public_key,
-        "Tag": tag_list(job_tags(order)),
+        "Tag": tag_list(order.rental.tags | job_tags(order)),
     }
 
 
-def instances(order: Order, place: Place, now: float) -> Item:
-    """With no MinAmount, it makes all of them or none."""
+def instances(order: LaunchRequest, placement: Placement, now: float) -> Item:
+    """Return RunInstances. With no MinAmount, it makes all of them or none."""
     rental = order.rental
     return {
         "Amount": order.count,
@@ -94,15 +95,15 @@ def instances(order: Order, place: Place, now: float) -> Item:
         "InstanceName": f"{_name(order)}-n",
         "HostName": f"gpu-{_digest(order.token)}-n",
         "UniqueSuffix": True,
-        **_interfaces(order, place),
-        "NetworkOptions.EnableJumboFrame": place.jumbo_frames or None,
+        **_interfaces(order, placement),
+        "NetworkOptions.EnableJumboFrame": placement.jumbo_frames or None,
         "InternetChargeType": "PayByTraffic",
         "InternetMaxBandwidthOut": 0 if rental.is_private else rental.bandwidth,
-        "SystemDisk": _disk(order, place.disk_category),
+        "SystemDisk": _disk(order, placement.disk_category),
         "KeyPairName": rental.key_pair or key_name(order),
         "ImageOptions": {"LoginAsNonRoot": True} if order.image.user == "ecs-user" else None,
         "RamRoleName": rental.role.rpartition("/")[2] or None,  # Its ARN will do too.
-        "HttpTokens": "required" if place.hardened_metadata else None,
+        "HttpTokens": "required" if placement.hardened_metadata else None,
         "AutoReleaseTime": release_time(order.expiry, now),
         "UserData": base64.b64encode(order.user_data.encode()).decode(),
         "Tag": tag_list(order.tags),
@@ -110,65 +111,73 @@ def instances(order: Order, place: Place, now: float) -> Item:
 
 
 def release_time(wanted: float | None, now: float) -> str | None:
-    """The first time that the service takes and that is not before `wanted`. It drops seconds."""
+    """Return the first time, not before `wanted`, that the service takes. It drops seconds."""
     if wanted is None:
         return None
     allowed = min(max(wanted, now + _SOONEST_RELEASE), now + _LATEST_RELEASE)
     return time_text(math.ceil(allowed / 60) * 60)
 
 
+def protected_hours(rental: Rental) -> int:
+    """Return for how long a new spot instance cannot be taken back."""
+    return 1 if rental.protected_hour else 0
+
+
 def least_disk(is_fast: bool) -> int:
-    """GiB of an ESSD of the level PL2, or PL1."""
+    """Return the least GiB of an ESSD of the level PL2, or PL1."""
     return 461 if is_fast else 20
 
 
 def network_tags(own: Mapping[str, str]) -> list[Item]:
-    """For a VPC or vSwitch. Unlike ECS, their service refuses a value that starts with "aliyun"."""
+    """Return tags for a VPC or vSwitch, whose service refuses values that start with "aliyun"."""
     return tag_list({key: re.sub("^aliyun", "is:aliyun", value) for key, value in own.items()})
 
 
-def job_tags(order: Order) -> dict[str, str]:
+def job_tags(order: LaunchRequest) -> dict[str, str]:
     return tags.of_job(order.owner, order.job, order.job_id)
 
 
-def key_name(order: Order) -> str:
-    """A name that is taken therefore holds this very key."""
+def key_name(order: LaunchRequest) -> str:
+    """Return a name made from the key, so that a name that is taken holds this very key."""
     return f"{_name(order)}-{_digest(order.job_id + order.public_key)}"
 
 
 def position(instance: Item) -> int:
-    """Among the instances of its request. The console can change either name."""
+    """Return its position among those of its request. The console can change either name."""
     for name in ("HostName", "InstanceName"):
         if match := re.search(r"-n(\d{3})$", instance.get(name) or ""):
             return int(match[1]) - 1
     return 0
 
 
-def _market(order: Order) -> Item:
+def _market(order: LaunchRequest) -> Item:
     if not order.offer.spot:
         pool = {"MatchCriteria": "Target", "Id": order.rental.reservation}
         return {"SpotStrategy": "NoSpot", "PrivatePoolOptions": pool if pool["Id"] else None}
-    spot = {"SpotDuration": PROTECTED_HOURS, "SpotInterruptionBehavior": "Terminate"}
+    spot = {"SpotDuration": protected_hours(order.rental), "SpotInterruptionBehavior": "Terminate"}
     if order.rental.max_price is None:
         return {"SpotStrategy": "SpotAsPriceGo", **spot}
     limit = Decimal(str(order.rental.max_price)).quantize(Decimal("0.001"), ROUND_DOWN)
     return {"SpotStrategy": "SpotWithPriceLimit", "SpotPriceLimit": str(limit), **spot}
 
 
-def _interfaces(order: Order, place: Place) -> Item:
-    where = {"VSwitchId": place.switch, "SecurityGroupIds": list(place.groups)}
+def _interfaces(order: LaunchRequest, placement: Placement) -> Item:
+    where = {"VSwitchId": placement.switch, "SecurityGroupIds": list(placement.groups)}
     if not order.fabric:
         return where
-    fast = {**where, "NetworkInterfaceTrafficMode": "HighPerformance"}
+    count = interface_count(order)
+    fast: Item = {**where, "NetworkInterfaceTrafficMode": "HighPerformance"}
+    if count > 1:  # Or the first interface would take them all.
+        fast["QueuePairNumber"] = placement.queue_pairs // count or None
     others = [
         {"InstanceType": "Secondary", "NetworkCardIndex": card, "DeleteOnRelease": True, **fast}
-        for card in range(1, interface_count(order))
+        for card in range(1, count)
     ]
     return {"NetworkInterface": [{"InstanceType": "Primary", **fast}, *others]}
 
 
-def interface_count(order: Order) -> int:
-    """Of each instance: with eRDMA, one a network card."""
+def interface_count(order: LaunchRequest) -> int:
+    """Return how many interfaces each instance has: with eRDMA, one for each network card."""
     kind = order.offer.type
     most = min(kind.fabric, kind.cards, order.rental.efa_cards or kind.cards)
     return max(most, 1) if order.fabric else 1
@@ -178,7 +187,7 @@ def disk_size(rental: Rental, image: Image) -> int:
     return max(rental.disk_size or _DISK_SIZE, image.disk_size, least_disk(rental.fast_disk))
 
 
-def _disk(order: Order, category: str) -> Item:
+def _disk(order: LaunchRequest, category: str) -> Item:
     is_fast = order.rental.fast_disk
     return {
         "Category": category,
@@ -188,7 +197,7 @@ def _disk(order: Order, category: str) -> Item:
     }
 
 
-def _name(order: Order) -> str:
+def _name(order: LaunchRequest) -> str:
     return "gpulaunch-" + re.sub(r"[^A-Za-z0-9_.-]", "-", order.job)[:90]
 
 

@@ -1,35 +1,46 @@
-"""Alibaba Cloud, in the words that all paid clouds share."""
+"""Alibaba Cloud as a `Service`."""
 
+import base64
 import re
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ...errors import UsageError
+from ...errors import CloudError, UsageError
 from ...spec.images import ImageEntry
 from ...spec.rental import Rental
+from .. import keys
+from ..handover import Key
+from ..rented.access import new_pair
 from ..rented.service import (
+    Expiry,
     Finding,
     Identity,
     Image,
     Instance,
     InstanceType,
+    LaunchRequest,
     Offer,
-    Order,
+    Refusal,
     Resource,
     step,
+    try_action,
 )
-from . import catalog, doctor, images, machines, market, network, profiles, requests, user_network
-from .api import Api, items, tag_list
-from .credentials import Credentials
-from .sdk import flatten
-from .storage import AliyunStorage
+from ..rented.tags import of_owner
+from . import credentials, instances, network, offers, quotas, requests, tag_rules
+from .api import Api, Item, flatten, items, tag_list
+from .catalog import IMAGES, TYPES
+from .volumes import AliyunStorage
 
 _ANY_REGION = "cn-hangzhou"  # For what every region answers alike.
 _LARGEST_ORDER = 100
 
 
 class AliyunService:
+    """Alibaba Cloud's ECS as a `Service`."""
+
     name = "aliyun"
     title = "Alibaba Cloud"
     fabric_name = "eRDMA"
@@ -38,35 +49,40 @@ class AliyunService:
     key_kind = "rsa"
     power_off_ends_billing = False
     can_stop_spot = True
-    catalog: Sequence[InstanceType] = catalog.TYPES
+    has_topology = False
+    catalog: Sequence[InstanceType] = TYPES
     retired: Mapping[str, str] = {}
     default_type = "ecs.gn7i-c8g1.2xlarge"
     imagenet_type = "ecs.gn7e-c16g1.32xlarge"
-    images: Sequence[ImageEntry] = images.BUILT_IN
+    images: Sequence[ImageEntry] = IMAGES
 
     def __init__(self) -> None:
-        self._credentials = Credentials()
+        self._credentials = credentials.Credentials()
 
     def is_configured(self) -> bool:
         try:
-            return profiles.current() is not None
+            return credentials.current_profile() is not None
         except UsageError:
             return True  # Badly, which the first call will say.
 
     def default_region(self) -> str | None:
-        zone = profiles.default_zone()
-        return profiles.default_region() or (self.region_of(zone) if zone else None)
+        zone = credentials.default_zone()
+        return credentials.default_region() or (self.region_of(zone) if zone else None)
 
     def region_of(self, zone: str) -> str:
-        """Zones are written both as cn-beijing-h and as ap-southeast-1a."""
+        """Return a zone's region. Zones are written as cn-beijing-h or as ap-southeast-1a."""
         return re.sub(r"(-|(?<=\d))[a-z]$", "", zone)
 
     def root_disk(self, rental: Rental, image: Image) -> int:
         return requests.disk_size(rental, image)
 
-    def rehearse(self, order: Order) -> list[dict[str, Any]]:
+    def check_tags(self, rental: Rental) -> None:
+        tag_rules.check(rental)
+
+    def preview_requests(self, order: LaunchRequest) -> list[dict[str, Any]]:
         _check_settings(order)
-        rental, steps = order.rental, []
+        rental = order.rental
+        steps = []
 
         def add(action: str, parameters: Mapping[str, Any], when: str = "") -> None:
             flat = {"RegionId": order.offer.region, **flatten(parameters)}
@@ -84,11 +100,14 @@ class AliyunService:
         if not rental.key_pair:
             add("ImportKeyPair", requests.key_pair(order))
         switch_id = rental.subnet[0] if len(rental.subnet) == 1 else "<vSwitch>"
-        place = requests.Place(switch_id, rental.security_group or ["<security group>"])
-        request = requests.instances(order, place, time.time())
+        placement = requests.Placement(switch_id, rental.security_group or ["<security group>"])
+        request = requests.instances(order, placement, time.time())
         unknown = {"UserData": order.user_data, "HttpTokens": "<required, if the image can>"}
         if order.fabric:
             unknown["NetworkOptions.EnableJumboFrame"] = "<true, if the type can>"
+        if (cards := requests.interface_count(order)) > 1:
+            for number in range(1, cards + 1):
+                unknown[f"NetworkInterface.{number}.QueuePairNumber"] = "<its share of the type's>"
         add("RunInstances", request | unknown)
         return steps
 
@@ -97,90 +116,132 @@ class AliyunService:
 
     def identity(self, region: str | None) -> Identity:
         reply = self._api(region).call("sts:GetCallerIdentity", {})
+        keys.note_account(self.name, str(reply["AccountId"]))
         # As in acs:ram::123:user/alice. The account's own key and a role name no person.
         kind, _, name = reply.get("Arn", "").rpartition(":")[2].partition("/")
         return Identity(str(reply["AccountId"]), name if kind == "user" else None)
+
+    def current_key(self) -> Key:
+        return self._credentials.key(self._api(None).region)
+
+    def key_expiry(self) -> Expiry | None:
+        return credentials.expiry()
 
     def regions(self) -> list[str]:
         reply = self._api(None).call("ecs:DescribeRegions", {})
         return [region["RegionId"] for region in items(reply, "Regions", "Region")]
 
     def instance_types(self, region: str, names: Sequence[str]) -> list[InstanceType]:
-        return market.instance_types(self._api(region), names)
+        return offers.instance_types(self._api(region), names)
 
     def offers(
         self, region: str, types: Sequence[InstanceType], spot: bool, rental: Rental
     ) -> list[Offer]:
         api = self._api(region)
-        switches = user_network.switches(api, rental)
-        found = market.offers(api, types, spot, rental)
+        switches = network.users_switches(api, rental)
+        found = offers.find_offers(api, types, spot, rental)
         if switches is not None:
             return [each for each in found if any(s["ZoneId"] == each.zone for s in switches)]
-        zone = "" if rental.zone or rental.reservation else profiles.default_zone()
+        zone = "" if rental.zone or rental.reservation else credentials.default_zone()
         return [each for each in found if self.region_of(zone) != region or each.zone == zone]
 
     def find_image(self, region: str, source: str, owner: str) -> Image | None:
-        return images.find(self._api(region), source, owner)
+        return offers.find_image(self._api(region), source, owner)
 
-    def check(self, order: Order) -> None:
+    def check(self, order: LaunchRequest) -> None:
         _check_settings(order)
         api = self._api(order.offer.region)
-        user_network.check(api, order)
-        user_network.check_key_pair(api, order.rental.key_pair)
-        market.check_quota(api, order)
-        market.check_stock(api, order)
+        network.check(api, order)
+        network.check_key_pair(api, order.rental.key_pair)
+        quotas.check(api, order)
+        offers.check_stock(api, order)
+        offers.check_image(api, order)
 
     def instances(self, region: str, tags: Mapping[str, str]) -> list[Instance]:
-        return machines.with_tags(self._api(region), tags)
+        return instances.with_tags(self._api(region), tags)
 
     def resources(self, region: str, tags: Mapping[str, str]) -> list[Resource]:
         return network.resources(self._api(region), tags)
 
-    def diagnose(self, order: Order) -> list[Finding]:
-        return doctor.findings(self._api(order.offer.region), order)
+    def topology(self, region: str, ids: Sequence[str]) -> dict[str, list[str]]:
+        return {}
 
-    def prepare(self, order: Order) -> dict[str, Any]:
+    def console_output(self, region: str, instance: str) -> str:
+        reply = self._api(region).call("ecs:GetInstanceConsoleOutput", {"InstanceId": instance})
+        return base64.b64decode(reply.get("ConsoleOutput") or "").decode(errors="replace")
+
+    def diagnose(self, order: LaunchRequest) -> list[Finding]:
         api = self._api(order.offer.region)
-        disk = market.disk_category(api, order)
-        is_hardened = images.takes_metadata_tokens(api, order.image.id)
-        is_jumbo = market.needs_jumbo_frames(api, order)
-        place = requests.Place(*network.ensure(api, order), disk, is_hardened, is_jumbo)
+        ours = of_owner(order.owner)
+        vpc = requests.vpc(order, "")
+        return [
+            try_action("listing instances", lambda: instances.with_tags(api, ours)),
+            try_action("listing networks", lambda: network.resources(api, ours)),
+            try_action("making a network", lambda: _dry_run(api, "vpc:CreateVpc", vpc)),
+            _try_renting(api, order),
+            *quotas.findings(api, order),
+            try_action("stock", lambda: offers.check_stock(api, order), "not known to be sold out"),
+        ]
+
+    def prepare(self, order: LaunchRequest) -> dict[str, Any]:
+        api = self._api(order.offer.region)
+        disk = offers.disk_category(api, order)
+        is_hardened = offers.takes_metadata_tokens(api, order.image.id)
+        erdma = offers.erdma_options(api, order)
+        placement = requests.Placement(*network.ensure(api, order), disk, is_hardened, *erdma)
         if not order.rental.key_pair:
             network.import_key(api, order)
-        return flatten(requests.instances(order, place, time.time()))
+        return flatten(requests.instances(order, placement, time.time()))
 
     def launch(self, region: str, request: Mapping[str, Any]) -> list[str]:
-        return machines.launch(self._api(region), request)
+        api = self._api(region)
+        try:
+            return instances.launch(api, request)
+        except Refusal as refusal:
+            raise quotas.explained(api, refusal, request) from None
 
-    def expose(self, instances: Sequence[Instance]) -> dict[str, str]:
-        ids = [instance.id for instance in instances]
-        return machines.public_addresses(self._api(instances[0].region), ids) if ids else {}
+    def assign_public_ip(self, running: Sequence[Instance]) -> dict[str, str]:
+        ids = [instance.id for instance in running]
+        return instances.public_addresses(self._api(running[0].region), ids) if ids else {}
+
+    def allow_ssh(self, order: LaunchRequest, instances: Sequence[Instance]) -> None:
+        network.allow_ssh(self._api(order.offer.region), order)
+
+    def mark_released(self, region: str, name: str, tags: Mapping[str, str]) -> None:
+        """Import a key pair, whose private half nobody keeps."""
+        public = new_pair(self.key_kind).public
+        request = {"KeyPairName": name, "PublicKeyBody": public, "Tag": tag_list(tags)}
+        try:
+            self._api(region).call("ecs:ImportKeyPair", request)
+        except CloudError as error:
+            if error.code != "KeyPair.AlreadyExist":
+                raise
 
     def tag(self, region: str, instance: str, tags: Mapping[str, str]) -> None:
         request = {"ResourceType": "instance", "ResourceId": [instance], "Tag": tag_list(tags)}
         self._api(region).call("ecs:TagResources", request)
 
     def start(self, region: str, ids: Sequence[str]) -> None:
-        machines.start(self._api(region), ids)
+        instances.start(self._api(region), ids)
 
     def stop(self, region: str, ids: Sequence[str]) -> None:
-        machines.stop(self._api(region), ids)
+        instances.stop(self._api(region), ids)
 
     def terminate(self, region: str, ids: Sequence[str]) -> list[str]:
-        return machines.terminate(self._api(region), ids)
+        return instances.terminate(self._api(region), ids)
 
     def set_expiry(self, region: str, ids: Sequence[str], when: float | None) -> None:
-        machines.set_expiry(self._api(region), ids, when)
+        instances.set_expiry(self._api(region), ids, when)
 
     def delete(self, resource: Resource) -> bool:
         return network.delete(self._api(resource.region), resource)
 
     def _api(self, region: str | None) -> Api:
         chosen = region or self.default_region() or _ANY_REGION
-        return Api(chosen, lambda: self._credentials.key(chosen))
+        return Api(chosen, partial(keys.signed, self.name, self._credentials, chosen))
 
 
-def _check_settings(order: Order) -> None:
+def _check_settings(order: LaunchRequest) -> None:
     rental = order.rental
     if order.count > _LARGEST_ORDER:
         raise UsageError(
@@ -192,8 +253,36 @@ def _check_settings(order: Order) -> None:
             f"a system disk on Alibaba Cloud holds at most {requests.LARGEST_DISK} GiB, "
             f"not {rental.disk_size}"
         )
+    if rental.private_ip and not (rental.is_proxied or rental.subnet or rental.security_group):
+        raise UsageError(
+            "--private-ip needs your own network: no VPN leads to the one that gpulaunch makes",
+            "Name a vSwitch with --subnet.",
+        )
     if not rental.bandwidth and not rental.is_private:
         raise UsageError(
             "with a bandwidth of 0 the machines get no public address",
-            "Set `jump_host` or `proxy_command` to reach them, or a bandwidth from 1 to 100.",
+            "Set `private_ip`, `jump_host` or `proxy_command`, or a bandwidth from 1 to 100.",
         )
+
+
+def _dry_run(api: Api, action: str, request: Item) -> None:
+    try:
+        api.call(action, {**request, "ClientToken": None, "DryRun": True})
+    except CloudError as error:
+        if error.code != "DryRunOperation":
+            raise
+
+
+def _try_renting(api: Api, order: LaunchRequest) -> Finding:
+    """A dry run of RunInstances needs a real network. It fails on permissions before that."""
+    subject = "renting"
+    try:
+        placement = network.any_placement(api, order) or requests.Placement("vsw-0", ["sg-0"])
+        placement = replace(placement, queue_pairs=offers.erdma_options(api, order)[1])
+        request = requests.instances(order, placement, time.time())
+        _dry_run(api, "ecs:RunInstances", {**request, "KeyPairName": None})
+    except CloudError as error:
+        if error.code.startswith(("InvalidVSwitchId", "InvalidSecurityGroupId")):
+            return Finding(subject, None, "not denied; a full dry run needs a job's network")
+        return Finding(subject, False, str(error))
+    return Finding(subject, True, "the service's own dry run passed")

@@ -42,18 +42,29 @@ RETIRED = {
 }
 
 # AWS keeps each parameter at the newest build for its version of torch.
-_DLAMI = "/aws/service/deeplearning/ami/x86_64/{}/latest/ami-id"
+_DLAMI = "/aws/service/deeplearning/ami/{}/{}/latest/ami-id"
+# The families in the release notes of the PyTorch image, which is built on the base one.
+_SUPPORTED = ("g4dn", "g5", "g6", "gr6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en", "p6-b200")
 IMAGES = (
     ImageEntry(
         "pytorch",
-        {ANY_REGION: _DLAMI.format("oss-nvidia-driver-gpu-pytorch-2.12-ubuntu-24.04")},
+        {ANY_REGION: _DLAMI.format("x86_64", "oss-nvidia-driver-gpu-pytorch-2.12-ubuntu-24.04")},
         user="ubuntu",
         activate="source /opt/pytorch/bin/activate",
+        families=_SUPPORTED,
     ),
     ImageEntry(
         "base",
-        {ANY_REGION: _DLAMI.format("base-oss-nvidia-driver-gpu-ubuntu-24.04")},
+        {ANY_REGION: _DLAMI.format("x86_64", "base-oss-nvidia-driver-gpu-ubuntu-24.04")},
         user="ubuntu",
         lacks_torch=True,
+        families=_SUPPORTED,
+    ),
+    ImageEntry(
+        "base-arm64",
+        {ANY_REGION: _DLAMI.format("arm64", "base-oss-nvidia-driver-gpu-ubuntu-24.04")},
+        user="ubuntu",
+        lacks_torch=True,
+        families=("g5g", "p6e-gb200"),
     ),
 )

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC
 from typing import Any
 
 from ...errors import CloudError, UsageError
 from ...spec.rental import Rental
+from ...timeouts import settle_seconds
 from ..rented import tags
-from ..rented.service import CAPACITY, UNSUPPORTED, Order, Refusal
-from ..rented.timing import settle_seconds, tries
+from ..rented.service import CAPACITY, UNSUPPORTED, Instance, LaunchRequest, Refusal
+from ..rented.timing import tries
 from . import requests
 from .api import Api, filters, tags_of
-from .requests import Place
+from .requests import Placement
 
 _NOT_YET = ("pending", "scheduled", "payment-pending", "assessing", "delayed")
 
 
 def subnets(api: Api, region: str, rental: Rental) -> list[Any]:
-    """The user's, or else the default VPC's; the emptiest first."""
+    """Return the user's subnets, or else the default VPC's; the emptiest first."""
     wanted = {"subnet-id": rental.subnet} if rental.subnet else {"default-for-az": "true"}
     found = api.pages(region, "ec2:DescribeSubnets", "Subnets", Filters=filters(wanted))
     is_only_region = len(rental.region) <= 1 and "all" not in rental.region
@@ -45,43 +48,66 @@ def reservation(api: Api, region: str, name: str) -> Any:
     return found[0]
 
 
-def check(api: Api, order: Order) -> None:
+def check(api: Api, order: LaunchRequest) -> None:
+    """Raise if the user's reservation, subnet or security groups will not do."""
     region, rental = order.offer.region, order.rental
     if rental.reservation:
         held = reservation(api, region, rental.reservation)
         if held["State"] != "active":
             kind = CAPACITY if held["State"] in _NOT_YET else UNSUPPORTED
-            raise Refusal(kind, f"{rental.reservation} is {held['State']}")
+            state = held["State"]
+            if state == "scheduled" and held.get("StartDate"):
+                state += f", and starts at {held['StartDate'].astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+            raise Refusal(kind, f"{rental.reservation} is {state}")
         if (free := held["AvailableInstanceCount"]) < order.count:
             raise Refusal(CAPACITY, f"{rental.reservation} has room for {free} more")
     if rental.security_group:
         _check_groups(api, order)
+    if not rental.is_private:
+        _check_route(api, order)
 
 
-def place(api: Api, order: Order, make: bool = True) -> Place:
-    """Unless it may `make` groups, it gives what exists."""
+def placement(api: Api, order: LaunchRequest, make: bool = True) -> Placement:
+    """Return the subnet and the groups for an order. Unless it may `make` groups, what exists."""
     region, rental = order.offer.region, order.rental
     subnet = _subnet(api, order)
     held = reservation(api, region, rental.reservation) if rental.reservation else {}
     if not make:
         own = _own_group(api, order, subnet["VpcId"])
         groups = rental.security_group or [group["GroupId"] for group in own]
-        return Place(subnet["SubnetId"], groups, None, held)
-    groups = rental.security_group or [_security_group(api, order, subnet["VpcId"])]
+        return Placement(subnet["SubnetId"], groups, None, held)
+    groups = rental.security_group or _security_groups(api, order, subnet["VpcId"])
     if name := requests.placement_group_name(order):
         request = requests.create_placement_group(order, name)
         _unless_there(api, region, "CreatePlacementGroup", request)
-    return Place(subnet["SubnetId"], groups, name, held)
+    return Placement(subnet["SubnetId"], groups, name, held)
 
 
-def _subnet(api: Api, order: Order) -> Any:
+def regroup(api: Api, order: LaunchRequest, instances: Sequence[Instance]) -> None:
+    """Put machines that exist in the security groups that this order's would get."""
+    groups = _security_groups(api, order, instances[0].details["vpc"])
+    for instance in instances:
+        request = {"NetworkInterfaceId": instance.details["interface"], "Groups": groups}
+        action = "ec2:ModifyNetworkInterfaceAttribute"
+        api.call(instance.region, action, request, lag=["InvalidGroup.NotFound"])
+
+
+def _subnet(api: Api, order: LaunchRequest) -> Any:
     for subnet in subnets(api, order.offer.region, order.rental):
         if subnet["AvailabilityZone"] == order.offer.zone:
             return subnet
     raise Refusal(UNSUPPORTED, "there is no subnet in the zone")
 
 
-def _security_group(api: Api, order: Order, vpc: str) -> str:
+def _security_groups(api: Api, order: LaunchRequest, vpc: str) -> list[str]:
+    """Ranges that were added get a second group, since other jobs may share the first."""
+    orders = [order]
+    if added := tuple(order.allowed_ranges):
+        orders.append(replace(order, rental=replace(order.rental, ssh_range=added)))
+    return [_security_group(api, each, vpc) for each in orders]
+
+
+def _security_group(api: Api, order: LaunchRequest, vpc: str) -> str:
     region = order.offer.region
     for _ in tries(settle_seconds()):  # Another launcher may be making it at this moment.
         if found := _own_group(api, order, vpc):
@@ -102,7 +128,7 @@ def _security_group(api: Api, order: Order, vpc: str) -> str:
     return str(group["GroupId"])
 
 
-def _own_group(api: Api, order: Order, vpc: str) -> list[Any]:
+def _own_group(api: Api, order: LaunchRequest, vpc: str) -> list[Any]:
     wanted = filters({"group-name": requests.security_group_name(order), "vpc-id": vpc})
     found = _groups(api, order.offer.region, wanted)
     return [group for group in found if tags_of(group).get(tags.OWNER) == order.owner]
@@ -133,28 +159,60 @@ def _has_rule(group: Any, is_egress: bool, wanted: dict[str, Any]) -> bool:
     )
 
 
-def _check_groups(api: Api, order: Order) -> None:
+def _check_route(api: Api, order: LaunchRequest) -> None:
+    """Refuse a subnet in which no public address works, if its routes can be read."""
+    subnet = _subnet(api, order)
+    wanted = filters({"vpc-id": subnet["VpcId"]})
+    try:
+        action, key = "ec2:DescribeRouteTables", "RouteTables"
+        tables = api.pages(order.offer.region, action, key, Filters=wanted)
+    except CloudError:  # The permission is optional.
+        return
+    links = [(link, table) for table in tables for link in table.get("Associations", [])]
+    own = [table for link, table in links if link.get("SubnetId") == subnet["SubnetId"]]
+    own = own or [table for link, table in links if link.get("Main")]
+    if own and not any(map(_may_be_public, own[0]["Routes"])):
+        raise Refusal(
+            UNSUPPORTED,
+            f"{subnet['SubnetId']} has no route to an internet gateway",
+            "Name a public --subnet, or use private addresses with --jump-host or --proxy-command,",
+            "or with --private-ip over a VPN.",
+        )
+
+
+def _may_be_public(route: Any) -> bool:
+    """A firewall's endpoint or interface may stand between a public subnet and the gateway."""
+    gateway = route.get("GatewayId", "")
+    is_endpoint = gateway.startswith("vpce-") and "DestinationCidrBlock" in route
+    others = route.keys() & {"NetworkInterfaceId", "CarrierGatewayId", "LocalGatewayId"}
+    return route.get("State") != "blackhole" and bool(
+        gateway.startswith("igw-") or is_endpoint or others
+    )
+
+
+def _check_groups(api: Api, order: LaunchRequest) -> None:
     """The user's groups are never changed."""
     names, region = order.rental.security_group, order.offer.region
     groups = _groups(api, region, filters({"group-id": names}))
     if unknown := set(names) - {group["GroupId"] for group in groups}:
         raise UsageError(f"--security-group: there is no {min(unknown)} in {region}")
     vpc = _subnet(api, order)["VpcId"]
-    if strays := [group["GroupId"] for group in groups if group["VpcId"] != vpc]:
-        raise UsageError(f"{strays[0]} is not in {vpc}, the subnet's VPC", "Name its --subnet.")
+    if outside := [group["GroupId"] for group in groups if group["VpcId"] != vpc]:
+        raise UsageError(f"{outside[0]} is not in {vpc}, the subnet's VPC", "Name its --subnet.")
     if not order.rental.proxy_command and not any(map(_admits_ssh, groups)):
         raise UsageError(f"no rule of {', '.join(names)} lets SSH in", "Open TCP port 22.")
-    ways = ["ingress", "egress"] * (order.fabric or order.is_cluster)
-    if lacking := [way for way in ways if not _admits_members(groups, way, order.fabric)]:
+    ways = ["ingress", "egress"] if order.fabric or order.is_cluster else []
+    if closed := [way for way in ways if not _admits_members(groups, way, order.fabric)]:
         fix = "--protocol all --source-group"
+        why = "EFA traffic has no IP address, so no rule for a range covers it."
         raise UsageError(
             f"{', '.join(names)} must allow all traffic to the group itself "
-            f"({' and '.join(lacking)}), or the workers will hang",
-            "EFA traffic has no IP address, so no rule for a range covers it." * order.fabric,
+            f"({' and '.join(closed)}), or the workers will hang",
+            why if order.fabric else "",
             *(
                 f"aws ec2 authorize-security-group-{way} --region {region} "
                 f"--group-id {names[0]} {fix} {names[0]}"
-                for way in lacking
+                for way in closed
             ),
         )
 
@@ -169,7 +227,7 @@ def _admits_ssh(group: Any) -> bool:
 
 
 def _admits_members(groups: Sequence[Any], way: str, is_efa: bool) -> bool:
-    """The workers need TCP, and the guards UDP: without it a quiet machine would seem idle."""
+    """The workers need TCP, and the watchdogs UDP: without it a quiet machine would seem idle."""
     ids = {group["GroupId"] for group in groups}
     key = "IpPermissionsEgress" if way == "egress" else "IpPermissions"
     protocols = set()

@@ -1,32 +1,110 @@
-"""The ways to a rented machine. Only the job's own key and the machine's pinned host key count."""
+"""A job's keys, and the ways to log in to its machines.
 
-from __future__ import annotations
+Only the job's own key and the machine's pinned host key count.
+"""
 
+import os
 import re
 import shlex
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ... import records
+from ...common.state_files import write_private
 from ...errors import MachineError
+from ...plan.facts import Facts
 from ...remote.channel import Channel
 from ...remote.openssh import PinnedSsh
 from ...spec import hosts
 from ..base import STOPPED, Machine
-from . import ledger as ledgers
-from .keys import Keys, Pin
-from .ledger import Build, Ledger
+from .ledger import Ledger, MachineTemplate
 from .service import STOPPING, Instance
 
 if TYPE_CHECKING:
-    from ...remote.direct import Direct
+    from ...remote.paramiko_ssh import ParamikoSsh
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An SSH key, as OpenSSH writes it."""
+
+    private: str
+    public: str
+
+
+@dataclass(frozen=True)
+class Secrets:
+    """What goes into user data."""
+
+    login: str  # The public half.
+    boot: Pair
+    # With which the machines' watchdogs sign what they tell each other.
+    watchdog: str = field(metadata=records.stored_as("guard"))
+
+
+@dataclass(frozen=True)
+class Pin:
+    """What is known of one machine from logging in to it."""
+
+    host_keys: list[str]  # More than one only while the key is being replaced.
+    facts: Facts | None = None  # Once it has been replaced.
+    python: str | None = None
+
+
+class Keys:
+    """A job's keys: its login, the host key that machines boot with, and each one's own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.login = folder / "key"
+        self._secrets = folder / "secrets.json"
+        self._folder = folder
+
+    def secrets(self, kind: str) -> Secrets:
+        """Return the job's secrets, which are made on first use."""
+        if not self._secrets.exists():
+            login = new_pair(kind)
+            write_private(str(self.login), login.private.encode())
+            secrets = Secrets(login.public, new_pair("ed25519"), os.urandom(16).hex())
+            records.write_record(self._secrets, secrets)
+        return records.read_record(self._secrets, Secrets)
+
+    def pin(self, instance: str) -> Pin | None:
+        with suppress(FileNotFoundError):
+            return records.read_record(self._folder / f"{instance}.json", Pin)
+        return None
+
+    def set_pin(self, instance: str, pin: Pin) -> None:
+        lines = "".join(f"{instance} {key}\n" for key in pin.host_keys)
+        write_private(str(self.known_hosts(instance)), lines.encode())
+        records.write_record(self._folder / f"{instance}.json", pin)
+
+    def known_hosts(self, instance: str) -> Path:
+        return self._folder / f"{instance}.known_hosts"
+
+
+def new_pair(kind: str) -> Pair:
+    from cryptography.hazmat.primitives import serialization as form
+    from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
+
+    key = (
+        rsa.generate_private_key(65537, 3072)
+        if kind == "rsa"
+        else ed25519.Ed25519PrivateKey.generate()
+    )
+    private = key.private_bytes(form.Encoding.PEM, form.PrivateFormat.OpenSSH, form.NoEncryption())
+    public = key.public_key().public_bytes(form.Encoding.OpenSSH, form.PublicFormat.OpenSSH)
+    return Pair(private.decode(), public.decode())
 
 
 def current(cloud: str, machine: Machine) -> tuple[Ledger, Instance, Pin]:
-    """As last seen. Raises MachineError if it cannot be logged in to."""
-    ledger = ledgers.load(cloud, machine.job)
-    instance = ledger and ledger.seen.get(machine.id)
+    """Return a machine as it was last seen. Raises MachineError if it cannot be logged in to."""
+    ledger = Ledger.load(cloud, machine.job)
+    instance = ledger.seen.get(machine.id) if ledger else None
     if not ledger or not instance:
         raise MachineError(f"{machine.label} is gone")
-    if not ledger.build:
+    if not ledger.template:
         raise MachineError(
             f"the key to {machine.label} is not on this computer",
             f"From here it can only be stopped, or released: gpulaunch down {machine.job}",
@@ -42,56 +120,56 @@ def current(cloud: str, machine: Machine) -> tuple[Ledger, Instance, Pin]:
 
 
 def channel(cloud: str, machine: Machine) -> Channel:
-    return Channel(
-        direct(*current(cloud, machine)).open(machine.label), machine.label, machine.facts
-    )
+    """Log in, and start the agent."""
+    stream = paramiko_ssh(*current(cloud, machine)).open(machine.label)
+    return Channel(stream, machine.label, machine.facts)
 
 
-def direct(ledger: Ledger, instance: Instance, pin: Pin) -> Direct:
-    from ...remote.direct import Direct
+def paramiko_ssh(ledger: Ledger, instance: Instance, pin: Pin) -> "ParamikoSsh":
+    from ...remote.paramiko_ssh import ParamikoSsh
 
-    assert ledger.build
-    return Direct(
-        address(ledger.build, instance),
-        ledger.build.image.user,
+    assert ledger.template
+    return ParamikoSsh(
+        address(ledger.template, instance),
+        ledger.template.image.user,
         str(Keys(ledger.folder).login),
         "\n".join(pin.host_keys),
         python=pin.python,
-        proxy=_proxy(ledger.build, instance),
+        proxy=_proxy(ledger.template, instance),
     )
 
 
-def ssh(ledger: Ledger, instance: Instance) -> PinnedSsh:
-    assert ledger.build
+def open_ssh(ledger: Ledger, instance: Instance) -> PinnedSsh:
+    assert ledger.template
     keys = Keys(ledger.folder)
     return PinnedSsh(
-        address(ledger.build, instance),
-        ledger.build.image.user,
+        address(ledger.template, instance),
+        ledger.template.image.user,
         key_file=str(keys.login),
         known_hosts=str(keys.known_hosts(instance.id)),
         alias=instance.id,
-        proxy=_proxy(ledger.build, instance),
+        proxy=_proxy(ledger.template, instance),
     )
 
 
-def address(build: Build, instance: Instance) -> str:
-    return instance.private_address if build.rental.is_private else instance.public_address
+def address(template: MachineTemplate, instance: Instance) -> str:
+    return instance.private_address if template.rental.is_private else instance.public_address
 
 
-def _proxy(build: Build, instance: Instance) -> str:
-    """Shell text that connects its input and output to the machine's sshd."""
-    if build.rental.jump_host:
+def _proxy(template: MachineTemplate, instance: Instance) -> str:
+    """Return shell text that connects its input and output to the machine's sshd."""
+    if template.rental.jump_host:
         # The jump host is the user's own, so their ssh config and known hosts apply to it.
-        jump = hosts.parse(build.rental.jump_host)
+        jump = hosts.parse(template.rental.jump_host)
         options = ["-oBatchMode=yes", "-oForwardAgent=no", "-W", f"{instance.private_address}:22"]
-        options += [
-            *(["-l", jump.user] if jump.user else []),
-            *([f"-p{jump.port}"] * bool(jump.port)),
-        ]
+        if jump.user:
+            options += ["-l", jump.user]
+        if jump.port:
+            options.append(f"-p{jump.port}")
         return shlex.join(["ssh", *options, "--", jump.host])
-    words = {"h": instance.private_address, "p": "22", "i": instance.id, "r": build.image.user}
+    words = {"h": instance.private_address, "p": "22", "i": instance.id, "r": template.image.user}
     return re.sub(
         "%([hpir%])",
         lambda match: shlex.quote(words.get(match[1], "%")),
-        build.rental.proxy_command,
+        template.rental.proxy_command,
     )

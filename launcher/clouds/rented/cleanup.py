@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from ...errors import CloudError, GpulaunchError
-from ...spec.units import count_text, money_text
+from ...formatting import count_text, money_text
+from ...timeouts import settle_seconds
 from . import listing, tags
 from .ledger import Ledger, Pending
 from .service import GONE, Instance, Resource, Service
-from .timing import settle_seconds, tries
+from .timing import tries
 
 Say = Callable[[str], None]
 
@@ -49,16 +50,17 @@ def close(service: Service, ledger: Ledger, say: Say) -> None:
 
 
 def trace(service: Service, ledger: Ledger, pending: Pending, say: Say) -> list[str]:
-    """The instances that a request made. One that had no answer is looked for, not sent again."""
-    ids, window = set(pending.ids), pending.sent + settle_seconds() - time.time()
-    for count, _ in enumerate(tries(window)):
+    """Return the instances that a request made. With no answer it is looked for, not resent."""
+    ids = set(pending.ids)
+    seconds = pending.sent + settle_seconds() - time.time()
+    for count, _ in enumerate(tries(seconds)):
         listed = listing.refresh(service, ledger)
         found = {i.id for i in listed if i.tags.get(tags.ORDER) == pending.token}
         ids |= found
         if len(found) == len(pending.indexes):
             break
-        if not count and window > 5:
-            say(f"Looking for up to {window:.0f} s for what the last request may have rented.")
+        if not count and seconds > 5:
+            say(f"Looking for up to {seconds:.0f} s for what the last request may have rented.")
     with ledger.edit():
         unbilled = ids - {span.instance for span in ledger.bill.spans}
         ledger.bill.open(sorted(unbilled), pending.offer.price, pending.sent)
@@ -66,12 +68,15 @@ def trace(service: Service, ledger: Ledger, pending: Pending, say: Say) -> list[
 
 
 def _terminate(service: Service, ledger: Ledger, ids: set[str]) -> None:
-    living, failure = ids, None
-    for _ in tries(2 * settle_seconds()) if ids else ():
+    living = ids
+    failure = None
+    attempts = tries(2 * settle_seconds()) if ids else ()
+    for _ in attempts:
         try:
             # A job's machines share a region, which is the last that it tried.
             service.terminate(ledger.regions[-1], sorted(living))
-            living, failure = _living(listing.refresh(service, ledger), ids), None
+            living = _living(listing.refresh(service, ledger), ids)
+            failure = None
         except CloudError as error:
             if failure and failure.is_denial and error.is_denial:  # One alone may be a blip.
                 raise
@@ -92,9 +97,10 @@ def _living(listed: Sequence[Instance], ids: set[str]) -> set[str]:
 
 def _delete(service: Service, ledger: Ledger, wanted: Callable[[Resource], bool]) -> None:
     left = [
-        r for place in ledger.regions for r in service.resources(place, ledger.tags) if wanted(r)
+        r for region in ledger.regions for r in service.resources(region, ledger.tags) if wanted(r)
     ]
-    began, refused = time.monotonic(), dict[str, CloudError]()
+    began = time.monotonic()
+    refused: dict[str, CloudError] = {}
 
     def is_gone(resource: Resource) -> bool:
         try:
@@ -120,7 +126,9 @@ def _telling_what_is_left(ledger: Ledger, say: Say) -> Iterator[None]:
     try:
         yield
     except GpulaunchError as error:
-        raise CloudError(f"could not clean up: {error}", *_what_is_left(ledger)) from None
+        code = error.code if isinstance(error, CloudError) else ""
+        left = _what_is_left(ledger)
+        raise CloudError(f"could not clean up: {error}", *left, code=code) from None
     except KeyboardInterrupt:
         say("\n  ".join(["The clean-up was interrupted.", *_what_is_left(ledger)]))
         raise
@@ -134,8 +142,9 @@ def _what_is_left(ledger: Ledger) -> list[str]:
         rate = money_text(bill.rate() if bill.spans else None, bill.currency)
         lines.append(f"Still there in {ledger.regions[-1]}, for {rate} an hour: {', '.join(ids)}")
     if pending and not pending.ids:
-        offer, count = pending.offer, len(pending.indexes)
-        rate = money_text(offer.price and offer.price * count, offer.currency)
+        offer = pending.offer
+        count = len(pending.indexes)
+        rate = money_text(None if offer.price is None else offer.price * count, offer.currency)
         lines.append(
             f"A request for {count_text(count, 'machine')} in {offer.zone}, for {rate} an hour, "
             "had no answer, and may have been carried out."

@@ -7,47 +7,54 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ... import store
+from ... import state_dir
 from ...errors import GpulaunchError, MachineError, NoCapacity, UsageError
+from ...formatting import money_text
 from ...remote.channel import Channel
 from ...remote.openssh import OpenSsh
 from ...spec.rental import Rental
-from ..base import Machine, Needs, Observer, Preview, Request
+from ..base import STOPPED, Machine, Needs, Observer, Preview, Request, difference
+from ..billing import Bill
+from ..capabilities import CAPABILITIES
 from . import (
     access,
-    arrival,
+    boot,
     cleanup,
-    first_login,
+    enforcer,
     listing,
-    overseer,
+    offers,
     power,
     previews,
-    storage,
+    release_marker,
+    requirements,
+    ssh_ranges,
     tags,
-    wish,
+    volumes,
 )
-from . import ledger as ledgers
-from .bill import Bill
 from .ledger import Closed, Ledger
 from .renting import Renting
+from .requirements import Candidates
 from .service import GONE, Service
-from .wish import Choices
 
 _FRESH_SECONDS = 10  # One command may plan twice and then create; it need ask only once.
-_asked: dict[tuple[Path, str, Rental, int], tuple[float, Choices]] = {}
+_asked: dict[tuple[Path, str, Rental, int], tuple[float, Candidates]] = {}
 
 
 class RentedCloud:
+    """A `Cloud` that rents machines. All that differs between providers is in its `Service`."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self.name = service.name
+        self.capabilities = CAPABILITIES[service.name]
 
     def ledger(self, job: str) -> Ledger | None:
-        return ledgers.load(self.name, job)
+        return Ledger.load(self.name, job)
 
     def machines(self, job: str | None = None, *, online: bool = True) -> list[Machine]:
         found = []
-        for ledger in filter(None, [self.ledger(job)]) if job else ledgers.every(self.name):
+        ledgers = [self.ledger(job)] if job else Ledger.every(self.name)
+        for ledger in filter(None, ledgers):
             with suppress(Closed):
                 if online:
                     listing.refresh(self.service, ledger)
@@ -55,11 +62,11 @@ class RentedCloud:
         return found
 
     def preview(self, job: str, request: Request, *, online: bool) -> Preview:
-        rental, indexes = request.rental, range(request.count or 1)
+        rental = request.rental
+        indexes = range(request.count or 1)
         if online:
-            return previews.online(
-                self.service, rental, indexes, self._choices(rental, len(indexes))
-            )
+            found = self._candidates(rental, len(indexes))
+            return previews.online(self.service, rental, indexes, found)
         return previews.offline(self.service, job, rental, indexes, None)
 
     def preview_reuse(
@@ -71,8 +78,9 @@ class RentedCloud:
         online: bool,
     ) -> Preview:
         ledger = _with_keys(self._ledger_of(self.machines(job, online=False)[0]))
-        assert ledger.build
-        seen, rental = Preview([]), _for_more(ledger.build.rental, request.rental)
+        assert ledger.template
+        seen = Preview([])
+        rental = _for_more(ledger.template.rental, request.rental)
         mounts = replace(
             rental,
             volumes=request.rental.volumes or rental.volumes,
@@ -80,45 +88,67 @@ class RentedCloud:
         )
         if missing and online:
             zone = next(iter(ledger.seen.values())).zone
-            found = wish.more_like(self.service, ledger, zone, elsewhere=False)
+            found = requirements.more_like(self.service, ledger, zone, elsewhere=False)
             if not found.offers:
                 raise NoCapacity(f"{zone} no longer offers the machines of {job}")
             seen = previews.online(self.service, rental, missing, found, ledger)
         elif missing:
             seen = previews.offline(self.service, job, mounts, missing, ledger)
         elif not online:
-            steps = storage.rehearse(self.service, ledger.regions[-1], ledger.owner, request.rental)
+            steps = volumes.preview_requests(
+                self.service, ledger.regions[-1], ledger.owner, request.rental
+            )
             seen = Preview([], steps)
-        return replace(seen, cost=[*previews.waking(existing), *seen.cost])
+        notes = [*seen.notes, *_range_notes(ledger, request.rental)]
+        if not set(request.rental.tag) <= set(rental.tag):
+            notes.append("It keeps the tags that it was made with, and so do any new machines.")
+        return replace(seen, notes=notes, cost=[*self.start_cost(existing), *seen.cost])
+
+    def why_unsuitable(self, machines: Sequence[Machine], request: Request) -> str:
+        rental = request.rental
+        first = machines[0]
+        if request.on_demand_only and any(machine.spot for machine in machines):
+            return "exists with spot machines, and on-demand ones are wanted"
+        ledger = self.ledger(first.job)
+        kind = ledger.template.type if ledger and ledger.template else None
+        if kind and not offers.matching([kind], replace(rental, instance_type=(kind.name,))):
+            return f"exists with the GPUs {kind.gpu}:{kind.gpus}, not {rental.gpus}"
+        regions = () if offers.ALL_REGIONS in rental.region else rental.region
+        return difference(first, rental, region=regions, zone=rental.zone)
+
+    def why_cannot_add(self, beside: Machine, request: Request) -> str:
+        return ""
 
     def check(self, needs: Needs) -> None:
         """What an image has is asked of the machines, after set-up."""
 
     def resume(self, job: str, request: Request, observer: Observer) -> None:
+        """Finish or take back the request that a killed launcher left for this job."""
         if ledger := self.ledger(job):
-            Renting(self.service, ledger, observer).resume(
-                range(request.count or 1), request.rental
-            )
+            indexes = range(request.count or 1)
+            Renting(self.service, ledger, observer).resume(indexes, request.rental)
 
     def create(self, job: str, job_id: str, request: Request, observer: Observer) -> list[Machine]:
-        service, rental, count = self.service, request.rental, request.count or 1
-        found = self._choices(rental, count)
+        service = self.service
+        rental = request.rental
+        count = request.count or 1
+        found = self._candidates(rental, count)
         _asked.clear()
         if ledger := self.ledger(job):  # Its machines are gone, but it may have left something.
             cleanup.close(service, ledger, observer.say)
         for region in dict.fromkeys(offer.region for offer in found.offers):
             named = service.instances(region, {tags.OWNER: found.owner, tags.JOB: job})
             if any(instance.state != GONE for instance in named):
-                raise arrival.taken(service, job, region)
-        ledger = Ledger(
-            self.name, job, job_id, found.owner, Bill(job, job_id, self.name), found.account
-        )
-        ledger.max_cost, ledger.idle_timeout = rental.max_cost, rental.idle_timeout
+                raise boot.name_taken(service, job, region)
+        bill = Bill(job, job_id, self.name)
+        ledger = Ledger(self.name, job, job_id, found.owner, bill, found.account)
+        ledger.max_cost = rental.max_cost
+        ledger.idle_timeout = rental.idle_timeout
         ledger.save()
         try:
-            again = partial(wish.choices, service, rental, count)
+            again = partial(requirements.candidates, service, rental, count)
             Renting(service, ledger, observer).rent(range(count), rental, found, again)
-            arrival.refuse_twin(service, ledger, ledger.regions[-1])
+            boot.refuse_twin(service, ledger, ledger.regions[-1])
         except BaseException:
             if not ledger.pending:  # Else the clean-up has just failed, and the error says so.
                 self._give_up(ledger, observer)
@@ -136,15 +166,24 @@ class RentedCloud:
         elsewhere: bool = False,
     ) -> list[Machine]:
         ledger = _with_keys(self._ledger_of(beside))
-        assert ledger.build
+        assert ledger.template
         renting = Renting(self.service, ledger, observer)
-        renting.resume(indexes, ledger.build.rental)
+        renting.resume(indexes, ledger.template.rental)
         listing.refresh(self.service, ledger)
-        if lacking := sorted(set(indexes) - set(map(ledger.index_of, ledger.seen.values()))):
-            choose = partial(wish.more_like, self.service, ledger, beside.zone, elsewhere)
-            rental = _for_more(ledger.build.rental, request.rental)
-            renting.rent(lacking, rental, choose(), choose, {machine.id for machine in leaving})
+        if missing := sorted(set(indexes) - set(map(ledger.index_of, ledger.seen.values()))):
+            choose = partial(requirements.more_like, self.service, ledger, beside.zone, elsewhere)
+            rental = _for_more(ledger.template.rental, request.rental)
+            renting.rent(missing, rental, choose(), choose, {machine.id for machine in leaving})
         return [machine for machine in listing.machines(ledger) if machine.index in indexes]
+
+    def check_not_released(self, job: str) -> None:
+        if ledger := self.ledger(job):
+            release_marker.check(self.service, ledger)
+
+    def mark_released(self, job: str) -> None:
+        """Keep the computer that made the job from renting again, if that is not this one."""
+        if (ledger := self.ledger(job)) and not ledger.template:
+            release_marker.leave(self.service, ledger, Observer().say)
 
     def renumber(self, machine: Machine, index: int) -> Machine:
         ledger = self._ledger_of(machine)
@@ -154,24 +193,44 @@ class RentedCloud:
         return replace(machine, facts=replace(machine.facts, index=index))
 
     def connect(self, machine: Machine) -> Channel:
-        overseer.ensure(self.service, access.current(self.name, machine)[0])
-        return first_login.channel(self.name, machine)
+        enforcer.ensure(self.service, access.current(self.name, machine)[0])
+        return boot.connect(self.name, machine)
 
     def ssh(self, machine: Machine) -> OpenSsh:
-        return access.ssh(*access.current(self.name, machine)[:2])
+        return access.open_ssh(*access.current(self.name, machine)[:2])
+
+    def start_cost(self, machines: Sequence[Machine]) -> list[str]:
+        stopped = [machine for machine in machines if machine.state == STOPPED]
+        if not stopped:
+            return []
+        if all(machine.price == 0 for machine in stopped):
+            return [f"Starting {len(stopped)} x {stopped[0].instance_type} again: prepaid."]
+        prices = [machine.price for machine in stopped if machine.price]
+        rate = money_text(sum(prices) if len(prices) == len(stopped) else None, stopped[0].currency)
+        return [f"Starting {len(stopped)} x {stopped[0].instance_type} again: {rate} an hour."]
 
     def start(self, machines: Sequence[Machine], observer: Observer) -> None:
         power.start(self.service, self._ledger_of(machines[0]), machines, observer)
+
+    def check_stop(self, machines: Sequence[Machine]) -> None:
+        power.check_stop(self.service, machines)
 
     def stop(self, machines: Sequence[Machine]) -> None:
         power.stop(self.service, self._ledger_of(machines[0]), machines)
 
     def release(self, machines: Sequence[Machine]) -> None:
+        self._release(machines, is_for_good=True)
+
+    def destroy(self, machine: Machine) -> None:
+        self._release([machine], is_for_good=False)
+
+    def _release(self, machines: Sequence[Machine], is_for_good: bool) -> None:
         ledger = self.ledger(machines[0].job) if machines else None
         if ledger and ledger.job_id == machines[0].job_id:
-            cleanup.release(
-                self.service, ledger, [machine.id for machine in machines], Observer().say
-            )
+            if is_for_good:
+                self.mark_released(ledger.job)
+            ids = [machine.id for machine in machines]
+            cleanup.release(self.service, ledger, ids, Observer().say)
 
     def forget(self, machine: Machine) -> None:
         raise UsageError(f"{machine.label} costs money, so it cannot be forgotten")
@@ -183,10 +242,10 @@ class RentedCloud:
     def logdir_root(self, machine: Machine) -> str:
         return f"{machine.facts.home}/gpulaunch-logs"
 
-    def _choices(self, rental: Rental, count: int) -> Choices:
-        key = (store.home(), self.name, rental, count)
+    def _candidates(self, rental: Rental, count: int) -> Candidates:
+        key = (state_dir.home(), self.name, rental, count)
         if key not in _asked or time.monotonic() > _asked[key][0]:
-            found = wish.choices(self.service, rental, count)
+            found = requirements.candidates(self.service, rental, count)
             _asked[key] = (time.monotonic() + _FRESH_SECONDS, found)
         return _asked[key][1]
 
@@ -211,8 +270,17 @@ def _for_more(first: Rental, now: Rental) -> Rental:
     return replace(first, wait_for_capacity=now.wait_for_capacity, max_price=max_price)
 
 
+def _range_notes(ledger: Ledger, wanted: Rental) -> list[str]:
+    """Say that a job that exists does not take a new --ssh-range."""
+    new = ",".join(ssh_ranges.not_covered(wanted.ssh_range, ledger.ssh_ranges))
+    if not new or wanted.ssh_range == Rental().ssh_range or wanted.security_group:
+        return []
+    old = ",".join(ledger.ssh_ranges)
+    return [f"It keeps its --ssh-range, {old}. To add to that: gpulaunch allow {ledger.job} {new}"]
+
+
 def _with_keys(ledger: Ledger) -> Ledger:
-    if not ledger.build:
+    if not ledger.template:
         raise UsageError(
             f"the keys to {ledger.job} are not on this computer, so it cannot be used here",
             f"Choose another name, or release it: gpulaunch down {ledger.job}",

@@ -1,20 +1,21 @@
-"""What this computer keeps of a rented job: its keys, its limits, and a journal of its requests.
+"""What the client keeps of a rented job: its keys, its limits, and a journal of its requests.
 
 The cloud's tags say what exists. The ledger says what is on its way, and what it has cost.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ... import store
-from ...agent.folders import remove_tree
-from ...errors import MachineError
+from ... import records, state_dir
+from ...common.file_tree import remove_tree
+from ...errors import MachineError, UnreadableRecord
 from ...spec.rental import Rental
+from ..base import RentedJob
+from ..billing import Bill, Limits
 from . import tags
-from .bill import Bill, Span
 from .service import Image, Instance, InstanceType, Offer
 
 _RECORD = "job.json"
@@ -34,7 +35,7 @@ class Pending:
 
 
 @dataclass
-class Build:
+class MachineTemplate:
     """How the job's machines are made, so that later ones match."""
 
     rental: Rental
@@ -47,7 +48,18 @@ class Build:
 
 
 @dataclass
+class Trouble:
+    """What keeps the limit enforcer from its work."""
+
+    reason: str
+    since: float
+    is_lease_renewed: bool = False
+
+
+@dataclass
 class Ledger:
+    """The client's record of one rented job, in its job.json."""
+
     cloud: str
     job: str
     job_id: str
@@ -55,15 +67,35 @@ class Ledger:
     bill: Bill
     account: str = ""
     regions: list[str] = field(default_factory=list)
-    build: Build | None = None  # None before the first request, or if found by its tags alone.
+    # None before the first request, or if the job was found by its tags alone.
+    template: MachineTemplate | None = field(default=None, metadata=records.stored_as("build"))
     pending: Pending | None = None
     seen: dict[str, Instance] = field(default_factory=dict)  # The living, as last listed.
     released: list[str] = field(default_factory=list)
     indexes: dict[str, int] = field(default_factory=dict)  # Changed ones; a listing may lag.
-    max_cost: float | None = None
-    ends: float | None = None  # By --max-time.
-    deadline: float | None = None  # That, or sooner if the money would run out.
+    max_cost: float | None = None  # These four are its `limits`.
+    ends: float | None = None
+    deadline: float | None = None
+    prepaid_until: float | None = None
     idle_timeout: float | None = None
+    trouble: Trouble | None = None
+    allowed_ranges: list[str] = field(default_factory=list)  # Added to its --ssh-range since.
+
+    @staticmethod
+    def load(cloud: str, job: str) -> "Ledger | None":
+        try:
+            return records.read_record(_folder(cloud, job) / _RECORD, Ledger)
+        except FileNotFoundError:
+            return None
+
+    @staticmethod
+    def every(cloud: str) -> list["Ledger"]:
+        """Return all that can be read. `registry.damage` names the others."""
+        found = []
+        for path in sorted((state_dir.home() / cloud).glob(f"*/{_RECORD}")):
+            with suppress(UnreadableRecord):
+                found.append(Ledger.load(cloud, path.parent.name))
+        return list(filter(None, found))
 
     @property
     def folder(self) -> Path:
@@ -73,30 +105,64 @@ class Ledger:
     def tags(self) -> dict[str, str]:
         return tags.of_job(self.owner, self.job, self.job_id)
 
+    @property
+    def ssh_ranges(self) -> list[str]:
+        return [*(self.template.rental.ssh_range if self.template else ()), *self.allowed_ranges]
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.deadline, self.ends, self.max_cost, self.prepaid_until)
+
+    @limits.setter
+    def limits(self, limits: Limits) -> None:
+        self.deadline, self.ends, self.max_cost = limits.deadline, limits.ends, limits.max_cost
+        self.prepaid_until = limits.prepaid_until
+
+    def summary(self) -> RentedJob:
+        """Return what code outside the clouds may know of it."""
+        return RentedJob(
+            cloud=self.cloud,
+            job=self.job,
+            job_id=self.job_id,
+            account=self.account,
+            owner=self.owner,
+            regions=self.regions,
+            rental=self.template.rental if self.template else None,
+            has_machines=bool(self.seen),
+            bill=self.bill,
+            limits=self.limits,
+            idle_timeout=self.idle_timeout,
+            ssh_ranges=self.ssh_ranges,
+        )
+
     def index_of(self, instance: Instance) -> int:
         return self.indexes.get(instance.id, tags.index_of(instance))
 
     def save(self) -> None:
-        """For a new ledger. One that exists is changed with `edit`."""
-        store.folder(self.cloud, self.job).chmod(0o700)
-        store.write_record(self.folder / _RECORD, asdict(self))
+        """Save a new ledger. One that exists is changed with `edit`."""
+        state_dir.folder(self.cloud, self.job).chmod(0o700)
+        records.write_record(self.folder / _RECORD, self)
 
     @contextmanager
-    def edit(self) -> Iterator[None]:
-        """Take in what other processes have written, and store the changes of the block."""
-        with store.lock(f"ledger-{self.cloud}-{self.job}"):
-            current = load(self.cloud, self.job)
+    def edit(self, must_save: bool = True) -> Iterator[None]:
+        """Take in what other processes have written, and save the changes of the block.
+
+        Unless they `must_save`, changes that the disk refuses stay in this object alone.
+        """
+        with state_dir.lock(f"ledger-{self.cloud}-{self.job}"):
+            current = Ledger.load(self.cloud, self.job)
             if not current or current.job_id != self.job_id:
                 raise Closed(f"the job {self.job} has been released")
             vars(self).update(vars(current))
-            before = asdict(self)
+            before = records.encode(self)
             yield
-            if asdict(self) != before:
-                self.save()
+            if records.encode(self) != before:
+                with nullcontext() if must_save else suppress(OSError):
+                    self.save()
 
     def remove(self) -> None:
         """Delete the keys, and keep the bill."""
-        with store.lock(f"ledger-{self.cloud}-{self.job}"), suppress(FileNotFoundError):
+        with state_dir.lock(f"ledger-{self.cloud}-{self.job}"), suppress(FileNotFoundError):
             if self.bill.spans:
                 self.bill.archive()
             (self.folder / _RECORD).unlink()
@@ -107,27 +173,5 @@ class Closed(MachineError):
     """Another process has ended the job."""
 
 
-def load(cloud: str, job: str) -> Ledger | None:
-    try:
-        fields = store.read_record(_folder(cloud, job) / _RECORD)
-    except FileNotFoundError:
-        return None
-    if build := fields["build"]:
-        parts = {"image": Image(**build["image"]), "type": InstanceType(**build["type"])}
-        fields["build"] = Build(**{**build, **parts, "rental": Rental.of(build["rental"])})
-    if pending := fields["pending"]:
-        offer = Offer(**{**pending["offer"], "type": InstanceType(**pending["offer"]["type"])})
-        fields["pending"] = Pending(**{**pending, "offer": offer})
-    spans = [Span(**span) for span in fields["bill"]["spans"]]
-    fields["bill"] = Bill(**{**fields["bill"], "spans": spans})
-    fields["seen"] = {key: Instance(**instance) for key, instance in fields["seen"].items()}
-    return Ledger(**fields)
-
-
-def every(cloud: str) -> list[Ledger]:
-    names = sorted(path.parent.name for path in (store.home() / cloud).glob(f"*/{_RECORD}"))
-    return [found for name in names if (found := load(cloud, name))]
-
-
 def _folder(cloud: str, job: str) -> Path:
-    return store.home() / cloud / job
+    return state_dir.home() / cloud / job

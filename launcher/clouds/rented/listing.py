@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 
 from ...errors import CloudError
 from ...plan.facts import Facts
+from ...timeouts import settle_seconds
 from ..base import RUNNING, STARTING, STOPPED, Machine
 from . import tags
-from .keys import Keys
+from .access import Keys
 from .ledger import Ledger
 from .service import GONE, STOPPING, Instance, Service
-from .timing import settle_seconds
 
 _accounts: WeakKeyDictionary[Service, str] = WeakKeyDictionary()
 
@@ -23,7 +23,7 @@ def refresh(service: Service, ledger: Ledger) -> list[Instance]:
     listed = [i for region in ledger.regions for i in service.instances(region, ledger.tags)]
     if ledger.regions and not listed:
         _check_account(service, ledger)
-    note(ledger, listed, asked)
+    _note(ledger, listed, asked)
     return listed
 
 
@@ -39,10 +39,11 @@ def _check_account(service: Service, ledger: Ledger) -> None:
         )
 
 
-def note(ledger: Ledger, listed: Iterable[Instance], asked: float) -> None:
+def _note(ledger: Ledger, listed: Iterable[Instance], asked: float) -> None:
     """Bring the ledger in line with a listing of all of the job's regions."""
     found = {instance.id: instance for instance in listed}
-    with ledger.edit():
+    # A full disk must not hold up a release or a lease, and the next listing says the same.
+    with ledger.edit(must_save=False):
         # What began to bill just now may not be listed yet, or be listed as it was.
         spans = [span for span in ledger.bill.spans if span.end is None]
         young = {span.instance for span in spans if span.start > asked - settle_seconds()}
@@ -63,7 +64,8 @@ def note(ledger: Ledger, listed: Iterable[Instance], asked: float) -> None:
             if is_gone or (is_off and span.instance not in young):
                 # If the cloud does not say when, this is the latest that it can have been.
                 latest = min(asked, ledger.deadline or asked)
-                ledger.bill.close([span.instance], (instance and instance.ended) or latest)
+                told = instance.ended if instance else None
+                ledger.bill.close([span.instance], told or latest)
         billing = {span.instance for span in spans}
         ended = {span.instance: span.end or asked for span in ledger.bill.spans}
         for key, instance in ledger.seen.items():  # Someone has started it by other means.
@@ -72,26 +74,32 @@ def note(ledger: Ledger, listed: Iterable[Instance], asked: float) -> None:
                 ledger.bill.open([key], ledger.bill.price_of(key), asked)
 
 
-def machines(ledger: Ledger) -> list[Machine]:
-    found = (machine(ledger, instance) for instance in ledger.seen.values())
+def machines(ledger: Ledger, with_pins: bool = True) -> list[Machine]:
+    """Return the machines as last listed; unless `with_pins`, without what logins have shown."""
+    found = (machine(ledger, instance, with_pins) for instance in ledger.seen.values())
     return sorted(found, key=lambda machine: (machine.index, machine.created))
 
 
-def machine(ledger: Ledger, instance: Instance) -> Machine:
-    build, index = ledger.build, ledger.index_of(instance)
-    pin = Keys(ledger.folder).pin(instance.id)
-    known = pin and pin.facts
-    facts = replace(Facts(**known), index=index) if known else _unseen(ledger, instance, index)
+def machine(ledger: Ledger, instance: Instance, with_pins: bool = True) -> Machine:
+    template = ledger.template
+    index = ledger.index_of(instance)
+    pin = Keys(ledger.folder).pin(instance.id) if with_pins else None
+    known = pin.facts if pin else None
+    if known:
+        facts = replace(known, index=index)
+    else:  # This client has not logged in to it.
+        gpus = template.type.gpus if template else 0
+        facts = Facts(index, instance.private_address, "", "", "~", "~", "", gpus, cpus=1)
     state = STOPPED if instance.state == STOPPING else instance.state
     return Machine(
         job=ledger.job,
         job_id=ledger.job_id,
-        state=STARTING if state == RUNNING and build and not known else state,
+        state=STARTING if state == RUNNING and template and with_pins and not known else state,
         created=instance.created,
         public_address=instance.public_address,
         zone=instance.zone,
         instance_type=instance.type,
-        image=build.image_name if build else instance.image,
+        image=template.image_name if template else instance.image,
         facts=facts,
         id=instance.id,
         region=instance.region,
@@ -102,9 +110,3 @@ def machine(ledger: Ledger, instance: Instance) -> Machine:
         is_stopping=instance.state == STOPPING,
         bills=instance.bills,
     )
-
-
-def _unseen(ledger: Ledger, instance: Instance, index: int) -> Facts:
-    """Of a machine to which this computer has not logged in."""
-    gpus = ledger.build.type.gpus if ledger.build else 0
-    return Facts(index, instance.private_address, "", "", "~", "~", "", gpus, cpus=1)

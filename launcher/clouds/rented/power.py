@@ -2,21 +2,23 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from ...errors import CloudError, LimitReached, NoCapacity, UsageError
+from ...errors import CloudError, GpulaunchError, LimitReached, NoCapacity, UsageError
+from ...formatting import money_text
+from ...timeouts import boot_seconds, settle_seconds
 from ..base import STARTING, STOPPED, Machine, Observer
+from ..billing import price_or
 from . import limits, listing
-from .arrival import Arrival
+from .boot import BootWaiter
 from .ledger import Ledger
 from .service import STOPPING, Refusal, Service
-from .timing import boot_seconds, settle_seconds, tries
+from .timing import tries
 
 _LEAST_SECONDS = 10
 
 
-def refuse_spot(service: Service, machines: Sequence[Machine]) -> None:
+def check_stop(service: Service, machines: Sequence[Machine]) -> None:
     if not service.can_stop_spot and any(machine.spot for machine in machines):
         job = machines[0].job
         raise UsageError(
@@ -27,16 +29,21 @@ def refuse_spot(service: Service, machines: Sequence[Machine]) -> None:
 
 
 def stop(service: Service, ledger: Ledger, machines: Sequence[Machine]) -> None:
-    refuse_spot(service, machines)
-    region, ids = machines[0].region, [machine.id for machine in machines]
+    """Stop them so that only their disks bill."""
+    check_stop(service, machines)
+    region = machines[0].region
+    ids = [machine.id for machine in machines]
     service.set_expiry(region, ids, None)  # First, since it would take the files with it.
     try:
         service.stop(region, ids)
-    except BaseException:
-        with suppress(CloudError):
+    except BaseException as error:
+        try:
             listing.refresh(service, ledger)
             billing = [m for m in listing.machines(ledger) if m.state != STOPPED or m.bills]
             limits.renew(service, ledger, [machine for machine in billing if machine.id in ids])
+        except CloudError:
+            if isinstance(error, CloudError) and not service.power_off_ends_billing:
+                raise _still_billing(error, ledger, "they may have no release time") from None
         raise
     for _ in tries(settle_seconds()):
         listed = listing.refresh(service, ledger)
@@ -50,32 +57,49 @@ def stop(service: Service, ledger: Ledger, machines: Sequence[Machine]) -> None:
 def start(
     service: Service, ledger: Ledger, machines: Sequence[Machine], observer: Observer
 ) -> None:
-    """All or none. Those that are on their way up are waited for."""
-    if not ledger.build:
+    """Start them, all or none. Those that are on their way up are waited for."""
+    if not ledger.template:
         raise UsageError(f"the keys to {ledger.job} are not on this computer, so it stays as it is")
     stopped = [machine for machine in machines if machine.state == STOPPED]
     deadline = _deadline_after(ledger, stopped) if stopped else None
     try:
         if stopped:
             _switch_on(service, ledger, stopped, deadline, observer)
-        Arrival(service, ledger, [machine.id for machine in machines], observer).wait()
+        BootWaiter(service, ledger, [machine.id for machine in machines], observer).wait()
         limits.publish(service, ledger)
     except BaseException as error:
         if stopped:
-            with suppress(CloudError):
+            try:
                 stop(service, ledger, stopped)
+            except CloudError:
+                if isinstance(error, GpulaunchError):
+                    raise _still_billing(error, ledger, "they could not be stopped again") from None
         if isinstance(error, Refusal):
             raise NoCapacity(f"could not start {ledger.job}: {error}", "Try again later.") from None
         raise
 
 
+def _still_billing(error: GpulaunchError, ledger: Ledger, why: str) -> CloudError:
+    rate = money_text(ledger.bill.rate(), ledger.bill.currency)
+    return CloudError(
+        str(error),
+        f"The machines may be billing {rate} an hour, and {why}.",
+        f"Run `gpulaunch stop {ledger.job}`, or `gpulaunch down {ledger.job}`.",
+    )
+
+
 def _deadline_after(ledger: Ledger, stopped: Sequence[Machine]) -> float | None:
     """Time that a job spent stopped has used up its --max-time, but not its --max-cost."""
-    assert ledger.build
-    unknown = ledger.build.rental.max_price
-    adding = sum(machine.price or unknown or 0 for machine in stopped if not machine.bills)
+    assert ledger.template
+    unknown = ledger.template.rental.max_price
+    adding = sum(price_or(machine.price, unknown) for machine in stopped if not machine.bills)
     afresh = replace(ledger, deadline=None) if len(stopped) == len(ledger.seen) else ledger
     deadline = limits.deadline_with(afresh, unknown, adding)
+    if ledger.prepaid_until and ledger.prepaid_until <= time.time() + _LEAST_SECONDS:
+        raise LimitReached(
+            f"the reservation of {ledger.job} is over, or about to be",
+            f"If you have extended it, run: gpulaunch extend {ledger.job}",
+        )
     if deadline and deadline <= time.time() + _LEAST_SECONDS:
         raise LimitReached(
             f"the job {ledger.job} has reached its --max-time or --max-cost",
@@ -91,7 +115,8 @@ def _switch_on(
     deadline: float | None,
     observer: Observer,
 ) -> None:
-    region, ids = stopped[0].region, [machine.id for machine in stopped]
+    region = stopped[0].region
+    ids = [machine.id for machine in stopped]
     for _ in tries(boot_seconds()):
         observer.check()
         if all(i.state != STOPPING for i in listing.refresh(service, ledger) if i.id in ids):

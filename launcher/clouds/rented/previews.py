@@ -1,61 +1,73 @@
 """What renting would do and cost, for a dry run and for the question before a real one."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...formatting import count_text, duration_text, money_text
 from ...plan.facts import Facts
 from ...plan.shell import Placeholder
 from ...spec.rental import Rental
-from ...spec.units import count_text, duration_text, money_text
-from ..base import STOPPED, Machine, Preview
-from . import failover, images, limits, market, storage, wish
-from .bill import Bill
-from .ledger import Build, Ledger
+from ..base import Preview
+from ..billing import HOLD_SECONDS, Bill
+from . import limits, offers, requirements, volumes
+from .ledger import Ledger, MachineTemplate
+from .requirements import Candidates
 from .service import Image, InstanceType, Offer, Service
-from .wish import Choices
+
+SOONEST_RELEASE_SECONDS = 33 * 60  # By a cloud that has to end the billing itself.
+_SHORT_JOB_SECONDS = 3600  # A sign-in lasts for hours, so it seldom ends within such a job.
 
 
 def offline(
     service: Service, job: str, rental: Rental, indexes: Sequence[int], ledger: Ledger | None
 ) -> Preview:
-    """With no credentials and no network. With a `ledger`, for more machines of that job."""
+    """Preview with no credentials or network. With a `ledger`, for more machines of that job."""
     notes: list[str] = []
-    if ledger and ledger.build and ledger.seen:
+    if ledger and ledger.template and ledger.seen:
         zone = next(iter(ledger.seen.values())).zone
-        build, region = ledger.build, ledger.regions[-1]
+        template = ledger.template
+        region = ledger.regions[-1]
     else:
         ledger = Ledger(service.name, job, "<job id>", rental.owner or "<owner>", Bill("", "", ""))
-        ledger.idle_timeout, ledger.deadline = rental.idle_timeout, None
+        ledger.idle_timeout = rental.idle_timeout
         zone = next(iter(rental.zone), "<zone>")
-        build, region, notes = _guess(service, rental, len(indexes))
-    offer = Offer(region, zone, build.type, build.rental.spot)
-    deadline = ledger.deadline or (rental.max_time and round(time.time() + rental.max_time))
-    order = wish.order(service, ledger, build, offer, indexes, deadline, None)
-    requests = [{"region": region, **request} for request in service.rehearse(order)]
-    requests += storage.rehearse(service, region, ledger.owner, rental)
-    what = f"{len(indexes)} x {failover.describe(offer)}{_extras(service, build)}"
+        template, region, notes = _guess(service, rental, len(indexes))
+    offer = Offer(region, zone, template.type, template.rental.spot)
+    ends = round(time.time() + rental.max_time) if rental.max_time else None
+    deadline = ledger.deadline or ends
+    order = requirements.order(service, ledger, template, offer, indexes, deadline, None)
+    requests = [{"region": region, **request} for request in service.preview_requests(order)]
+    requests += volumes.preview_requests(service, region, ledger.owner, rental)
+    what = f"{len(indexes)} x {offer.label}{_extras(service, template)}"
     notes = [f"{what}. A real run shows the price, and asks.", *notes]
-    notes += [f"Each shell starts with: {build.activate}"] * bool(build.activate)
-    return _preview(
-        service, build, indexes, requests, [*notes, *_limits(service, rental, None, "")]
-    )
+    if template.activate:
+        notes.append(f"Each shell starts with: {template.activate}")
+    notes += _limits(service, rental, None, "")
+    notes += _worst_case(service, rental, len(indexes), rental.max_price, "")
+    return _preview(service, template, indexes, requests, notes)
 
 
 def online(
     service: Service,
     rental: Rental,
     indexes: Sequence[int],
-    found: Choices,
+    found: Candidates,
     ledger: Ledger | None = None,
 ) -> Preview:
-    """With a `ledger`, for more machines of that job."""
+    """Preview the offers that were found. With a `ledger`, for more machines of that job."""
     affordable = [o for o in found.offers if (o.price or 0) <= (rental.max_price or o.price or 0)]
-    first, count = (affordable or found.offers)[0], len(indexes)
-    build = found.build(first)
-    rate = first.price and first.price * count
+    first = (affordable or found.offers)[0]
+    count = len(indexes)
+    template = found.template(first)
+    disk = _largest_disk(service, list(found.templates.values()))
+    preview = replace(_preview(service, template, indexes, [], found.notes), disk=disk)
+    if first.prepaid_until:
+        return replace(preview, cost=_prepaid(service, template, first, count))
+    rate = (first.price or 0) * count
     cost = [
-        f"{count} x {failover.describe(first)}{_extras(service, build)}: "
+        f"{count} x {first.label}{_extras(service, template)}: "
         + (f"{money_text(rate, first.currency)} an hour." if rate else "the price is unknown.")
     ]
     if not affordable:
@@ -65,51 +77,65 @@ def online(
         most = money_text(
             max(prices) * count if len(prices) == len(others) else None, first.currency
         )
-        on_demand = ", on-demand ones among them" * (first.spot and not others[-1].spot)
+        on_demand = ", on-demand ones among them" if first.spot and not others[-1].spot else ""
         cost.append(
             f"Failing that, {count_text(len(others), 'other offer')}{on_demand}: "
             + ("some at an unknown price." if most == "unknown" else f"up to {most} an hour.")
         )
     cost.append("Disks, public addresses and traffic are billed besides.")
     rate = rate or (rental.max_price or 0) * count
-    disk = _largest_disk(service, list(found.builds.values()))
     if not ledger:
         cost += _limits(service, rental, rate, first.currency)
+        possible = [offer.price or rental.max_price for offer in affordable]
+        dearest = max(filter(None, possible)) if possible and all(possible) else rental.max_price
+        cost += _worst_case(service, rental, count, dearest, first.currency)
     elif deadline := limits.deadline_with(ledger, rental.max_price, rate):
         left = duration_text(max(0, deadline - time.time()))
         cost.append(f"With them, the whole job's deadline is in {left}.")
-    return replace(_preview(service, build, indexes, [], found.notes), cost=cost, disk=disk)
+    cost += _key_warning(service, _latest_end(rental, rate, ledger))
+    return replace(preview, cost=cost)
 
 
-def waking(machines: Sequence[Machine]) -> list[str]:
-    """What it costs to start those that are stopped."""
-    stopped = [machine for machine in machines if machine.state == STOPPED and machine.region]
-    if not stopped:
-        return []
-    prices = [machine.price for machine in stopped if machine.price]
-    rate = money_text(sum(prices) if len(prices) == len(stopped) else None, stopped[0].currency)
-    return [f"Starting {len(stopped)} x {stopped[0].instance_type} again: {rate} an hour."]
+def _prepaid(service: Service, template: MachineTemplate, offer: Offer, count: int) -> list[str]:
+    """Return the cost and the limits of machines whose reservation is paid for."""
+    assert offer.prepaid_until
+    rental, left = template.rental, max(0, offer.prepaid_until - time.time())
+    lines = [
+        f"{count} x {offer.label}{_extras(service, template)}: compute costs nothing more.",
+        "Disks, public addresses and traffic are billed besides.",
+        f"The reservation sets a deadline in {duration_text(left)}. Minutes later, "
+        f"{service.title} deletes the machines, with their disks.",
+    ]
+    if rental.max_time and rental.max_time < left:
+        left = rental.max_time
+        lines.append(f"Before that, they are stopped after {duration_text(left)}.")
+    if rental.idle_timeout:
+        lines.append(f"They are stopped after {duration_text(rental.idle_timeout)} of idleness.")
+    return lines + _key_warning(service, time.time() + left)
 
 
-def _guess(service: Service, rental: Rental, count: int) -> tuple[Build, str, list[str]]:
-    wish.check(service, rental)
-    names, regions = market.type_names(service, rental), market.regions(service, rental)
+def _guess(service: Service, rental: Rental, count: int) -> tuple[MachineTemplate, str, list[str]]:
+    requirements.check(service, rental)
+    names = offers.type_names(service, rental)
+    regions = offers.named_regions(service, rental)
     known = {kind.name: kind for kind in service.catalog}
     listed = [known.get(name, InstanceType(name, fabric=bool(rental.efa))) for name in names]
-    kinds = market.matching(listed or service.catalog, rental)
+    kinds = offers.matching(listed or service.catalog, rental)
     if not kinds:
-        raise market.nothing_matches(service, rental, service.catalog, "the built-in table")
-    entry = images.entry(service, rental.image)
-    regions = [region for region in regions if region != market.ALL_REGIONS]
+        raise offers.nothing_matches(service, rental, service.catalog, "the built-in table")
+    entry = offers.image_entry(service, rental.image)
+    if not rental.instance_type:
+        kinds = [kind for kind in kinds if entry.supports(kind.name)] or kinds
+    regions = [region for region in regions if region != offers.ALL_REGIONS]
     region = next((region for region in regions if entry.source(region)), "<region>")
     if regions and region not in regions:
-        raise images.missing(service, entry, regions, online=False)
+        raise offers.missing_image(service, entry, regions, online=False)
     source = entry.source(region) or f"{entry.name} in the region"
     image = Image(f"<id of {source}>", user=entry.user or "<user>", arch=kinds[0].arch)
-    notes = []
+    notes = requirements.image_warnings(entry, kinds)
     if kinds[0].name not in known:
         notes.append(f"{kinds[0].name} is shown with no GPU; a real run asks what it has.")
-    if entry.name not in (named := images.table(service)):
+    if entry.name not in (named := offers.image_table(service)):
         notes.append(
             f'"{entry.name}" is not a named image ({", ".join(named)}), so a real run looks for '
             "it as an id, a name pattern or a parameter."
@@ -117,21 +143,21 @@ def _guess(service: Service, rental: Rental, count: int) -> tuple[Build, str, li
     if kinds[1:] or regions[1:] or not rental.zone:
         types = ", ".join(kind.name for kind in kinds)
         notes.append(f"A real run tries each zone with {types}, cheapest first.")
-    return wish.build(service, rental, count, kinds[0], image), region, notes
+    return requirements.make_template(service, rental, count, kinds[0], image), region, notes
 
 
-def _largest_disk(service: Service, builds: Sequence[Build]) -> int | None:
-    if any(build.type.local_bytes is None for build in builds):
+def _largest_disk(service: Service, templates: Sequence[MachineTemplate]) -> int | None:
+    if any(template.type.local_bytes is None for template in templates):
         return None
-    return max(
-        max(service.root_disk(build.rental, build.image) << 30, build.type.local_bytes or 0)
-        for build in builds
-    )
+    roots = [service.root_disk(template.rental, template.image) << 30 for template in templates]
+    return max(*roots, *(template.type.local_bytes or 0 for template in templates))
 
 
-def _extras(service: Service, build: Build) -> str:
-    kind = build.type
-    parts = [f"{kind.gpus} {kind.gpu}"] * bool(kind.gpus) + [service.fabric_name] * build.fabric
+def _extras(service: Service, template: MachineTemplate) -> str:
+    kind = template.type
+    parts = [f"{kind.gpus} {kind.gpu}"] if kind.gpus else []
+    if template.fabric:
+        parts.append(service.fabric_name)
     return f", with {' and '.join(parts)}" if parts else ""
 
 
@@ -157,9 +183,76 @@ def _limits(service: Service, rental: Rental, rate: float | None, currency: str)
     return lines
 
 
+def _worst_case(
+    service: Service, rental: Rental, count: int, price: float | None, currency: str
+) -> list[str]:
+    """Return the most that the machines can cost, and what bills past the idle limit.
+
+    `price` is the most for one machine and hour, if that is known.
+    """
+
+    def cost_of(machines: int, seconds: float) -> str:
+        hours = machines * seconds / 3600
+        return money_text(price * hours, currency) if price else f"{hours:,.4g} machine-hours"
+
+    soonest = 0 if service.power_off_ends_billing else SOONEST_RELEASE_SECONDS
+    seconds = max(rental.max_time, soonest) if rental.max_time else math.inf
+    if rental.max_cost and price:
+        seconds = min(seconds, max(rental.max_cost / price / count * 3600, soonest))
+    if rental.max_cost and not price:
+        most = f"At worst, compute costs {money_text(rental.max_cost, currency)}."
+    elif seconds < math.inf:
+        most = f"At worst, compute costs {cost_of(count, seconds)}."
+    else:
+        most = f"At worst, there is no end: {cost_of(count, 86400)} a day while they are busy."
+    if rental.spot and (rental.max_cost or rental.max_time):
+        overlap = "" if rental.max_cost else ", as does a machine that bills beside its replacement"
+        most += f" A rise in the spot price adds to that{overlap}."
+    lines, idle = [most], rental.idle_timeout
+    hold = min(HOLD_SECONDS, rental.max_time or math.inf)
+    if rental.spot and idle and idle < hold:
+        lines.append(
+            "A machine with the only copy of a run's checkpoint or outputs outlasts the idle "
+            f"limit: it waits up to {duration_text(hold)} to be collected, for {cost_of(1, hold)} "
+            f"each{', within that total' if rental.max_cost or rental.max_time else ''}."
+        )
+    if not rental.spot or rental.on_demand_fallback:
+        lines.append("The disks of stopped machines bill until `gpulaunch down`.")
+    return lines
+
+
+def _latest_end(rental: Rental, rate: float, ledger: Ledger | None) -> float:
+    """Return the time by which the limits end the job, at this price for an hour."""
+    if ledger:
+        return limits.deadline_with(ledger, rental.max_price, rate) or math.inf
+    affordable = rental.max_cost / rate * 3600 if rental.max_cost and rate else math.inf
+    return time.time() + min(rental.max_time or math.inf, affordable)
+
+
+def _key_warning(service: Service, end: float) -> list[str]:
+    """Return a warning if the credentials may expire before then, and do not renew themselves."""
+    expiry = service.key_expiry()
+    if not expiry or (expiry.time and expiry.time >= end):
+        return []
+    if expiry.is_sign_in and end < time.time() + _SHORT_JOB_SECONDS:
+        return []
+    when = "does not say when it expires, which may be before the job ends"
+    if expiry.time:
+        left = duration_text(max(0, expiry.time - time.time()))
+        when = f"expires in {left}, and the job can last longer"
+    stops = "no machine is replaced or released"
+    if not service.power_off_ends_billing:
+        stops += ", the idle limit does not hold, and the lease is not renewed"
+    renew = "sign in again" if expiry.is_sign_in else "renew it in its file"
+    return [
+        f"Warning: {expiry.what} {when}. From then on {stops}, until you {renew} or "
+        "run `gpulaunch attach` with a good one."
+    ]
+
+
 def _preview(
     service: Service,
-    build: Build,
+    template: MachineTemplate,
     indexes: Sequence[int],
     requests: Sequence[dict[str, object]],
     notes: Sequence[str],
@@ -172,7 +265,7 @@ def _preview(
         )
         for i in indexes
     ]
-    user = build.image.user
+    user = template.image.user
     home = "/root" if user == "root" else f"/home/{user}"
     machines = [
         Facts(
@@ -183,11 +276,12 @@ def _preview(
             home=home,
             folder=home,
             user=user,
-            gpus=build.type.gpus,
-            cpus=build.type.cpus or 1,
-            efa=build.fabric and service.fabric_name == "EFA",
+            gpus=template.type.gpus,
+            billed_gpus=template.type.cuda_gpus,
+            cpus=template.type.cpus or 1,
+            efa=template.fabric and service.fabric_name == "EFA",
             metadata=service.name,
-            activate=build.activate,
+            activate=template.activate,
         )
         for index, address in zip(indexes, addresses, strict=True)
     ]

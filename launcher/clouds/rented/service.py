@@ -1,20 +1,20 @@
-"""What a paid cloud has to provide: its API, in the words that all of them share.
+"""What a cloud that rents machines has to provide: its API, in the words that all of them share.
 
 A service keeps no state of a job and decides nothing. It backs off by itself when it is throttled
 or busy, and raises CloudError, with the cause and a remedy, for what retrying will not mend. Its
 methods may be called from several threads. Making one loads no SDK and needs no credentials.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from ...errors import CloudError
+from ...errors import CloudError, UsageError
+from ...formatting import money_text
 from ...spec.images import ImageEntry
 from ...spec.rental import Rental
-
-if TYPE_CHECKING:
-    from .storage import Storage
+from ..base import Observer
+from ..handover import Key
 
 # An instance's states, besides those of a machine: starting, running and stopped.
 STOPPING, GONE = "stopping", "gone"
@@ -24,6 +24,8 @@ CAPACITY = "no capacity"  # Here and now.
 UNSUPPORTED = "not offered"  # In this zone, however long we wait.
 PRICE = "above the price limit"
 QUOTA = "over quota"  # For this type and market in the whole region.
+QUOTA_HELD = "over quota for now"  # The same, until machines that are ending have gone.
+QUOTA_HELD_SECONDS = 15 * 60  # How long that is waited for. GPU machines take five or more to end.
 
 
 class Refusal(CloudError):
@@ -34,18 +36,35 @@ class Refusal(CloudError):
         self.kind = kind
 
 
+class NoRoomInGroup(Refusal):
+    """There is no capacity in the job's placement group. The rest of the zone may have some."""
+
+
 class Unanswered(CloudError):
     """The request may or may not have been carried out."""
 
 
 @dataclass(frozen=True)
 class Identity:
+    """Whose credentials are in use."""
+
     account: str
     user: str | None  # None where the credentials have no name that lasts.
 
 
 @dataclass(frozen=True)
+class Expiry:
+    """The end of credentials that do not renew themselves."""
+
+    what: str  # As in "the keys in AWS_ACCESS_KEY_ID".
+    time: float | None  # None if they do not say.
+    is_sign_in: bool = False  # They renew themselves until a sign-in ends, commonly after hours.
+
+
+@dataclass(frozen=True)
 class InstanceType:
+    """A kind of machine, and its hardware."""
+
     name: str
     gpu: str = ""  # As in "H100".
     gpus: int = 0
@@ -57,9 +76,17 @@ class InstanceType:
     arch: str = "x86_64"
     local_bytes: int | None = None  # Of its own disks together. None if not known.
 
+    @property
+    def cuda_gpus(self) -> int:
+        """How many of its GPUs CUDA should find: none of other makers'."""
+        makers = ("amd", "radeon", "intel", "gaudi", "ppu")
+        return 0 if any(maker in self.gpu.lower() for maker in makers) else self.gpus
+
 
 @dataclass(frozen=True)
 class Offer:
+    """An instance type in one zone and one market: the unit of failover."""
+
     region: str
     zone: str
     type: InstanceType
@@ -67,10 +94,20 @@ class Offer:
     price: float | None = None  # For one machine and hour; None if unknown.
     currency: str = ""
     stock: str = ""  # A hint, in words, where the cloud gives one.
+    prepaid_until: float | None = None  # The latest deadline, in a reservation with a price of 0.
+
+    @property
+    def label(self) -> str:
+        if self.prepaid_until:
+            return f"prepaid {self.type.name} in {self.zone}"
+        price = "" if self.price is None else f" at {money_text(self.price, self.currency)}/h"
+        return f"{'spot' if self.spot else 'on-demand'} {self.type.name} in {self.zone}{price}"
 
 
 @dataclass(frozen=True)
 class Image:
+    """A machine image in one region."""
+
     id: str
     name: str = ""
     disk_size: int = 0  # GiB: the least that the root disk can have.
@@ -80,8 +117,8 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Order:
-    """One all-or-nothing request for machines."""
+class LaunchRequest:
+    """One all-or-nothing request for machines. Variables, and its tag, call it an order."""
 
     job: str
     job_id: str
@@ -97,10 +134,13 @@ class Order:
     tags: Mapping[str, str]  # For the instances and their disks.
     token: str
     expiry: float | None = None  # When the cloud itself should end them, if it can.
+    allowed_ranges: Sequence[str] = ()  # They may reach port 22 too, besides the `rental`'s.
 
 
 @dataclass(frozen=True)
 class Instance:
+    """A machine as the cloud lists it."""
+
     id: str
     region: str
     zone: str
@@ -116,6 +156,8 @@ class Instance:
     reason: str = ""  # Why it stopped or went, if the cloud says.
     ended: float | None = None  # And when.
     bills: bool = False  # It is stopped, and bills as if it ran.
+    expires: float | None = None  # When the cloud is to end it by itself.
+    remedy: str = ""  # What to do, if it went through a fault of the account.
     details: Mapping[str, Any] = field(default_factory=dict)  # For its service alone to read.
 
 
@@ -142,12 +184,89 @@ class Finding:
     text: str
 
 
+def try_action(subject: str, action: Callable[[], object], text: str = "allowed") -> Finding:
+    """Try something for `Service.diagnose`. Both clouds answer a good dry run with an error."""
+    try:
+        action()
+    except (CloudError, UsageError) as error:
+        if getattr(error, "code", "") != "DryRunOperation":
+            return Finding(subject, False, str(error))
+    return Finding(subject, True, text)
+
+
 def step(action: str, parameters: Mapping[str, Any], when: str = "") -> dict[str, Any]:
-    """A request of a dry run, by the API's own names. `when` is its condition, in words."""
+    """Return a request of a dry run, by the API's own names. `when` is its condition, in words."""
     return {"action": action, "parameters": parameters, **({"when": when} if when else {})}
 
 
+@dataclass(frozen=True)
+class Volume:
+    """A data disk."""
+
+    id: str
+    name: str  # Of its set.
+    zone: str
+    size: int  # GiB.
+    state: str
+    holder: str  # The instance that it is attached to.
+    snapshot: str
+    serial: str  # As its machine sees it.
+    device: str = ""  # Its name on a machine that shows no serials.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the data disks of a set are made."""
+
+    name: str
+    zone: str
+    snapshot: str
+    size: int | None  # None: the snapshot's.
+    is_fast: bool
+    is_encrypted: bool = True  # On AWS they always are.
+    tags: Mapping[str, str] = field(default_factory=dict)  # The user's own.
+
+
+@dataclass(frozen=True)
+class FileSystem:
+    """A shared file system."""
+
+    id: str
+    state: str
+    size: int  # Bytes in use.
+
+
+class Storage(Protocol):
+    """The data disks and shared file systems of one region."""
+
+    def preview_attach(self, disk: str) -> list[dict[str, Any]]:
+        """As `Service.preview_requests`, for `attach`."""
+
+    def preview_share(self, owner: str, tags: Mapping[str, str]) -> list[dict[str, Any]]:
+        """As `Service.preview_requests`, for `share`."""
+
+    def volumes(self, tags: Mapping[str, str]) -> list[Volume]: ...
+
+    def create_volume(self, recipe: Recipe, tags: Mapping[str, str], token: str) -> str: ...
+
+    def attach(self, volume: Volume, instance: str) -> None:
+        """Attach a disk, which outlives the instance. The cloud refuses one that is in use."""
+
+    def delete_volume(self, volume: Volume) -> None: ...
+
+    def file_systems(self, owner: str) -> list[FileSystem]: ...
+
+    def share(
+        self, owner: str, instance: str, tags: Mapping[str, str], observer: Observer
+    ) -> tuple[str, str]:
+        """Find or make the one for the instance's network. Returns what to mount, and how."""
+
+    def delete_file_system(self, id: str) -> None: ...
+
+
 class Service(Protocol):
+    """One provider's API."""
+
     name: str  # As in --cloud.
     title: str  # As in a sentence.
     fabric_name: str
@@ -157,6 +276,7 @@ class Service(Protocol):
     # Whether a machine that powers itself off stops billing. If not, `set_expiry` is used.
     power_off_ends_billing: bool
     can_stop_spot: bool
+    has_topology: bool  # Whether `topology` can tell anything.
     catalog: Sequence[InstanceType]  # For dry runs; real ones ask `instance_types`.
     retired: Mapping[str, str]  # The start of a retired type's name, and its successor.
     default_type: str
@@ -166,57 +286,74 @@ class Service(Protocol):
     # These need no credentials and no network.
 
     def is_configured(self) -> bool:
-        """Whether this computer seems to have credentials."""
+        """Return whether this computer seems to have credentials."""
 
     def default_region(self) -> str | None: ...
 
     def region_of(self, zone: str) -> str: ...
 
     def root_disk(self, rental: Rental, image: Image) -> int:
-        """Its size in GiB."""
+        """Return its size in GiB."""
 
-    def rehearse(self, order: Order) -> list[dict[str, Any]]:
-        """The changes that `prepare`, `launch` and `expose` would ask for, on first use.
+    def check_tags(self, rental: Rental) -> None:
+        """Raise UsageError for tags of the user's that the cloud would refuse."""
+
+    def preview_requests(self, order: LaunchRequest) -> list[dict[str, Any]]:
+        """Return what `prepare`, `launch` and `assign_public_ip` would ask for, on first use.
 
         Each is a `step`. What is known only later is a `<placeholder>`.
         """
 
-    def storage(self, region: str) -> "Storage":
-        """The region's data disks and shared file systems."""
+    def storage(self, region: str) -> Storage: ...
 
     # These only read.
 
     def identity(self, region: str | None) -> Identity: ...
 
+    def current_key(self) -> Key:
+        """Return the key that this computer's settings lead to."""
+
+    def key_expiry(self) -> Expiry | None:
+        """Return when the credentials end. None if they last, or renew themselves."""
+
     def regions(self) -> list[str]:
-        """Those that the account can use."""
+        """Return those that the account can use."""
 
     def instance_types(self, region: str, names: Sequence[str]) -> list[InstanceType]:
-        """Those of these names that the region has; with no names, all that have NVIDIA GPUs."""
+        """Return the named types that the region has; with no names, all with NVIDIA GPUs."""
 
     def offers(
         self, region: str, types: Sequence[InstanceType], spot: bool, rental: Rental
     ) -> list[Offer]:
-        """One for each type and zone that has it, and that the subnets or reservation allow."""
+        """Return one for each type and zone that has it, and that the settings allow."""
 
     def find_image(self, region: str, source: str, owner: str) -> Image | None:
-        """From an id, a name pattern (the newest of that owner's) or a parameter."""
+        """Find it by an id, a name pattern (the newest of that owner's) or a parameter."""
 
-    def check(self, order: Order) -> None:
-        """Raise Refusal if a quota is too low, or UsageError if the user's network will not do."""
+    def check(self, order: LaunchRequest) -> str | None:
+        """Raise Refusal if a quota is too low, or UsageError if the user's network will not do.
+
+        It may return a warning: that a job of this size would have no room to recover.
+        """
 
     def instances(self, region: str, tags: Mapping[str, str]) -> list[Instance]:
-        """All that have these tags. The number of calls does not grow with theirs, pages aside."""
+        """Return all with these tags. The calls do not grow in number with them, pages aside."""
 
     def resources(self, region: str, tags: Mapping[str, str]) -> list[Resource]:
-        """All that have these tags, in an order in which they can be deleted."""
+        """Return all with these tags, in an order in which they can be deleted."""
 
-    def diagnose(self, order: Order) -> list[Finding]:
-        """Whether the permissions and quotas allow this order. Changes nothing."""
+    def topology(self, region: str, ids: Sequence[str]) -> dict[str, list[str]]:
+        """Return the network nodes above each running instance, top layer first, where known."""
+
+    def console_output(self, region: str, instance: str) -> str:
+        """Return what an instance has written to its serial console. It may hold secrets."""
+
+    def diagnose(self, order: LaunchRequest) -> list[Finding]:
+        """Check whether the permissions and quotas allow this order. Changes nothing."""
 
     # These change things. Each is safe to repeat, and to run beside another launcher's.
 
-    def prepare(self, order: Order) -> dict[str, Any]:
+    def prepare(self, order: LaunchRequest) -> dict[str, Any]:
         """Find or make the network, tagged. Returns the request for `launch`, as plain JSON.
 
         What belongs to the job alone has `tags.of_job`, and what jobs share has `tags.of_owner`.
@@ -229,8 +366,14 @@ class Service(Protocol):
         this call rented nothing.
         """
 
-    def expose(self, instances: Sequence[Instance]) -> dict[str, str]:
+    def assign_public_ip(self, running: Sequence[Instance]) -> dict[str, str]:
         """Give these running instances, which lack one, a public address. Returns them by id."""
+
+    def allow_ssh(self, order: LaunchRequest, instances: Sequence[Instance]) -> None:
+        """Let the order's `allowed_ranges` reach these instances of its job, and no others."""
+
+    def mark_released(self, region: str, name: str, tags: Mapping[str, str]) -> None:
+        """Make something that costs nothing, and that `resources` lists by these tags."""
 
     def tag(self, region: str, instance: str, tags: Mapping[str, str]) -> None: ...
 
@@ -241,10 +384,10 @@ class Service(Protocol):
         """Stop them so that only disks bill. Raises CloudError if they go on billing."""
 
     def terminate(self, region: str, ids: Sequence[str]) -> list[str]:
-        """Returns those that the cloud accepted. The others it does not know, which is no error."""
+        """Terminate them. Returns those that the cloud knows. The others are no error."""
 
     def set_expiry(self, region: str, ids: Sequence[str], when: float | None) -> None:
         """Have the cloud release them at that time, or as soon after as it can; None: never."""
 
     def delete(self, resource: Resource) -> bool:
-        """False if it is still in use. Deleting what is gone succeeds."""
+        """Delete it. Returns False if it is still in use. Deleting what is gone succeeds."""

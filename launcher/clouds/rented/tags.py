@@ -1,9 +1,10 @@
 """The tags by which a job is found in the cloud. They are stored data: their meaning is fixed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from ...errors import UsageError, spans
+from ...errors import UsageError
+from ...formatting import spans
 from .service import Instance
 
 OWNER = "gpulaunch-owner"
@@ -13,7 +14,11 @@ ORDER = "gpulaunch-order"  # The token of the request that made it.
 INDEXES = "gpulaunch-indexes"  # Of all machines of that request, as in "0-3.7".
 INDEX = "gpulaunch-index"  # Its own, once that has changed.
 HOLDER = "gpulaunch-instance"  # On what was made for one instance.
+RELEASED = "gpulaunch-released"  # On a release marker: the id of the job,
+RELEASED_AT = "gpulaunch-released-at"  # and the time, in Unix seconds.
 FORMAT = "gpulaunch-format"
+
+ON_AN_INSTANCE = 7  # The most of these that one has.
 
 _LONGEST = 128
 
@@ -33,8 +38,14 @@ def of_order(indexes: Sequence[int], token: str) -> dict[str, str]:
     return {INDEXES: text, ORDER: token}
 
 
+def of_user(instance_tags: Mapping[str, str]) -> dict[str, str]:
+    """Return those of an instance's tags that neither gpulaunch nor its cloud reserves."""
+    reserved = ("gpulaunch-", "aws:", "acs:")
+    return {key: value for key, value in instance_tags.items() if not key.startswith(reserved)}
+
+
 def index_of(instance: Instance) -> int:
-    """If someone has edited the tags, the position will do: the machine must still be listed."""
+    """Return its index, or its position if someone has edited the tags: it must still be listed."""
     try:
         if instance.tags.get(INDEX, "").isdigit():
             return int(instance.tags[INDEX])

@@ -4,22 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 
-from ...agent.state import polls
-from ...remote.stream import seconds_from
-
-
-def settle_seconds() -> float:
-    """How far a listing may lag behind a change."""
-    return seconds_from("GPULAUNCH_SETTLE_TIMEOUT", 60)
-
-
-def boot_seconds() -> float:
-    """From a request to a login. The largest types take over ten minutes."""
-    return seconds_from("GPULAUNCH_BOOT_TIMEOUT", 1200)
-
-
-def capacity_pause() -> float:
-    return seconds_from("GPULAUNCH_CAPACITY_PAUSE", 60)
+from ...common.polling import polls
 
 
 def tries(seconds: float) -> Iterator[None]:
@@ -28,7 +13,7 @@ def tries(seconds: float) -> Iterator[None]:
 
 
 def back_off() -> Iterator[float]:
-    """Pauses between the tries of a call. Calls that fail together do not come back together."""
+    """Yield pauses between the tries of a call. Calls that fail together come back apart."""
     pause = 0.15
     while True:
         yield random.uniform(pause / 2, pause)
@@ -36,6 +21,7 @@ def back_off() -> Iterator[float]:
 
 
 def wait(seconds: float, check: Callable[[], None]) -> None:
+    """Sleep, and call `check` often meanwhile."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         check()

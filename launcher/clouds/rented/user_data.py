@@ -1,18 +1,17 @@
-"""What a machine is told before it first boots: its keys, and the guard that ends it in time."""
+"""What a machine is told before it first boots: its keys, and the watchdog that ends it in time."""
 
 import gzip
 import json
 from base64 import b64encode
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from ... import agent
-from .keys import Pair, Secrets
+from ... import kept_code
+from .access import Pair, Secrets
 
 _PROGRAM = "/usr/local/lib/gpulaunch/guard.py"
 _SETTINGS = "/etc/gpulaunch/guard.json"
-_SERVICE = "gpulaunch-guard.service"
+SERVICE = "gpulaunch-guard.service"
 _UNIT = f"""\
 [Unit]
 Description=Ends this machine at its gpulaunch deadline, or when its job is idle
@@ -26,15 +25,17 @@ OOMScoreAdjust=-1000
 [Install]
 WantedBy=multi-user.target
 """
+# An automatic update holds the package lock, which fails a set-up, and may replace the GPU driver.
+_APT = 'APT::Periodic::Enable "0";\nDPkg::Lock::Timeout "600";\n'
 _UNKNOWN = Secrets(
     "<the job's public key>", Pair("<a new host key>", "<its public half>"), "<a random key>"
 )
 
 
-def build(secrets: Secrets | None, guard: Mapping[str, Any]) -> str:
-    """A cloud-config. With no secrets it is for reading, and has placeholders."""
-    source = Path(agent.__file__).with_name("guard.py").read_bytes()
-    program = b64encode(gzip.compress(source, mtime=0)).decode() if secrets else "<the guard>"
+def cloud_config(secrets: Secrets | None, settings: Mapping[str, Any]) -> str:
+    """Return the user data, with the watchdog's settings. With no secrets it has placeholders."""
+    source = kept_code.read("agent/watchdog.py").encode()
+    program = b64encode(gzip.compress(source, mtime=0)).decode() if secrets else "<the watchdog>"
     secrets = secrets or _UNKNOWN
     config = {
         "ssh_deletekeys": True,
@@ -44,17 +45,18 @@ def build(secrets: Secrets | None, guard: Mapping[str, Any]) -> str:
             "ed25519_public": secrets.boot.public,
         },
         "ssh_authorized_keys": [secrets.login],
-        **({"disable_root": False} if guard["user"] == "root" else {}),
+        **({"disable_root": False} if settings["user"] == "root" else {}),
         "write_files": [
             {"path": _PROGRAM, "encoding": "gz+b64", "content": program},
             {
                 "path": _SETTINGS,
                 "permissions": "0600",
-                "content": json.dumps({**guard, "key": secrets.guard}),
+                "content": json.dumps({**settings, "key": secrets.watchdog}),
             },
-            {"path": f"/etc/systemd/system/{_SERVICE}", "content": _UNIT},
+            {"path": f"/etc/systemd/system/{SERVICE}", "content": _UNIT},
+            {"path": "/etc/apt/apt.conf.d/99gpulaunch", "content": _APT},
         ],
-        "runcmd": [["systemctl", "enable", "--now", _SERVICE]],  # It reloads the units too.
+        "runcmd": [["systemctl", "enable", "--now", SERVICE]],  # It reloads the units too.
     }
     lines = (f"{key}: {json.dumps(value)}\n" for key, value in config.items())
     return "#cloud-config\n" + "".join(lines)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...clouds import registry
-from ...clouds.rented import wish
+from ...clouds.rented import requirements
 from ...spec import settings
 from ...spec.document import Value
 from ...spec.rental import PAID_CLOUDS, Rental
@@ -49,31 +49,31 @@ def check_backend(name: str) -> str:
 
 
 def dialect() -> str:
-    """The backend that the script was written for, wherever it runs."""
+    """Return the backend that the script was written for, wherever it runs."""
     return _named_backend() or ncluster_globals._default_backend
 
 
 def cloud() -> str:
-    """Never local unless someone says so: these scripts call sudo and killall."""
+    """Return the cloud to use. It is local only if someone says so, as scripts call sudo."""
     users = settings.resolve(session.options).get("cloud")
     is_firm = {"cloud", "hosts"} & session.options.keys() or os.environ.get("GPULAUNCH_CLOUD")
     return str(users if is_firm else _named_backend() or users or dialect())
 
 
 def get_region() -> str | None:
-    """`--region` on any cloud, since scripts check it against a list."""
-    if region := _place().get("region"):
+    """Return the region: `--region` on any cloud, since scripts check it against a list."""
+    if region := _users_settings().get("region"):
         return str(region[0])
     if cloud() == "local":
         return "local"
     if zone := get_zone():
         return _region_of(zone)
-    default = registry.rented(_provider()).service.default_region()
+    default = registry.service(_provider()).default_region()
     return default or ("us-east-1" if _provider() == "aws" else None)
 
 
 def get_zone() -> str | None:
-    if zone := _place().get("zone"):
+    if zone := _users_settings().get("zone"):
         return str(zone[0])
     return "local" if cloud() == "local" else None
 
@@ -81,12 +81,12 @@ def get_zone() -> str | None:
 def for_job(
     instance_type: str, image_name: str, keywords: Mapping[str, Any], is_job: bool = False
 ) -> Settings:
-    """The settings of new machines. Of the script's keywords, only ncluster's own are read."""
+    """Return the settings of new machines. Of the script's keywords, only ncluster's are read."""
     where = cloud()
     instance_type = instance_type or os.environ.get("NCLUSTER_INSTANCE", "")
     image_name = image_name or os.environ.get("NCLUSTER_IMAGE", "")
     is_spot = any(map(keywords.get, _SPOT_KEYWORDS))
-    wishes = {
+    asked = {
         "instance_type": None if "gpus" in session.options else instance_type,
         "image": None if image_name == GENERIC_SMALL_IMAGE else image_name,
         "disk_size": _disk_size(keywords.get("disk_size")),
@@ -96,13 +96,13 @@ def for_job(
         "efa": is_set("NCLUSTER_AWS_EFA"),
     }
     if dialect() == "local":
-        wishes = {}  # The local backend ignored them, so they may well be nonsense.
-    stated = {key: value for key, value in wishes.items() if value}
+        asked = {}  # The local backend ignored them, so they may well be nonsense.
+    stated = {key: value for key, value in asked.items() if value}
     # To say no is a choice too, and beats the config.
-    if wishes and any(keywords.get(key) is not None for key in _SPOT_KEYWORDS):
+    if asked and any(keywords.get(key) is not None for key in _SPOT_KEYWORDS):
         stated.setdefault("spot", False)
     chosen = _resolve(stated)
-    if wishes.get("disk_size") == 0 and "disk_size" not in session.options:
+    if asked.get("disk_size") == 0 and "disk_size" not in session.options:
         chosen.pop("disk_size", None)
     if refuses_shared_files(keywords) and "shared_fs" not in session.options:
         chosen.pop("shared_fs", None)
@@ -123,9 +123,9 @@ def refuses_shared_files(keywords: Mapping[str, Any]) -> bool:
 
 
 def owner() -> str:
-    """Whose the machines are, as their tags say."""
-    service = registry.rented("aws").service
-    return wish.owner(service, Rental.of(_place()), service.identity(get_region()))
+    """Return whose the machines are, as their tags say."""
+    service = registry.service("aws")
+    return requirements.owner(service, Rental.of(_users_settings()), service.identity(get_region()))
 
 
 def gpus_in_2019(instance_type: str) -> int:
@@ -144,12 +144,12 @@ def _provider() -> str:
     return "aliyun" if dialect() == "aliyun" else "aws"
 
 
-def _place() -> Settings:
+def _users_settings() -> Settings:
     return _resolve({})
 
 
-def _resolve(wishes: Mapping[str, Any]) -> Settings:
-    given = settings.arguments(**wishes)
+def _resolve(asked: Mapping[str, Any]) -> Settings:
+    given = settings.arguments(**asked)
     if "hosts" not in session.options:
         given["cloud"] = Value.of(cloud(), "the backend")
     given |= session.options
@@ -182,4 +182,4 @@ def _disk_size(size: Any) -> Any:
 
 
 def _region_of(zone: str) -> str:
-    return registry.rented(_provider()).service.region_of(zone)
+    return registry.service(_provider()).region_of(zone)

@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...agent.files import FILE, FOLDER
 from ...cluster import files
-from ...cluster.link import Link
+from ...cluster.connection import Connection
+from ...common.file_tree import FILE, FOLDER
 from ...parallel import alone, on_all
 from .._session import Refused, session
-from ._machine import Listed, Machine, links, record
+from ._machine import DryRunMachine, Machine, conns, record
 
 _ENV_FILE = re.compile(r"\.env(\.(?!example|sample|template).+)?")
 _PASSWORD_IN_GIT_CONFIG = re.compile(rb"https?://[^/\s]+@|extraheader", re.IGNORECASE)
@@ -44,7 +44,7 @@ def rsync(machines: Sequence[Machine], source: str, target: str, exclude_git: bo
         return is_secret
 
     record(machines, "rsync", source=source, target=target or ".", exclude_git=bool(exclude_git))
-    if real := links(machines):
+    if real := conns(machines):
         with alone():
             files.rsync(real, source, target, exclude_git, keep_back)
 
@@ -58,18 +58,18 @@ def _upload(machines: Sequence[Machine], source: str, target: str, dont_overwrit
     kind = FOLDER if os.path.isdir(_existing(source)) else FILE
     record(machines, "upload", source=source, target=target, dont_overwrite=bool(dont_overwrite))
     for machine in machines:
-        if isinstance(machine, Listed):
+        if isinstance(machine, DryRunMachine):
             machine.kinds[target] = kind
-    if real := links(machines):
+    if real := conns(machines):
         with alone():
-            on_all(real, lambda link: _check_parent(link, target))
+            on_all(real, lambda conn: _check_parent(conn, target))
             files.upload(real, source, target, dont_overwrite)
 
 
-def _check_parent(link: Link, target: str) -> None:
-    parent = posixpath.dirname(link.path(target))
-    if link.call("kinds", paths=[parent]) != [FOLDER]:
-        raise Refused(f"cannot upload to {target}: {link.machine.label} has no folder {parent}")
+def _check_parent(conn: Connection, target: str) -> None:
+    parent = posixpath.dirname(conn.path(target))
+    if conn.agent.file_kinds([parent]) != [FOLDER]:
+        raise Refused(f"cannot upload to {target}: {conn.machine.label} has no folder {parent}")
 
 
 def _existing(source: str) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ...errors import MachineError
 from .._session import session
-from ._machine import Command, Machine, Real
+from ._machine import Command, Machine, RealMachine
 
 _LAUNCHER = re.compile(r"torch\.distributed\.(launch|run)\b|\btorchrun\b")
 _OPTION = re.compile(r"--(node[_-]rank|master[_-]addr|master[_-]port)[= ]+(\S+)")
@@ -26,14 +26,15 @@ def submit(machine: Machine, command: Command, task: str, ignore_errors: bool) -
     text = " ".join(command.items)
     options = {name[-4:]: value for name, value in _OPTION.findall(text)}
     is_part = _LAUNCHER.search(text) and {"rank", "addr"} <= options.keys()
-    if ignore_errors or not is_part or not isinstance(machine, Real):
+    if ignore_errors or not is_part or not isinstance(machine, RealMachine):
         machine.submit(command)
         return
-    stop, place = machine.submit_stoppable(command), (options["addr"], options.get("port", ""))
+    stop = machine.submit_stoppable(command)
+    master = (options["addr"], options.get("port", ""))
     with _changing:
-        if place not in _gangs or options["rank"] in _gangs[place]:
-            _gangs[place] = {}
-        gang = _gangs[place]
+        if master not in _gangs or options["rank"] in _gangs[master]:
+            _gangs[master] = {}
+        gang = _gangs[master]
         gang[options["rank"]] = stop
 
     def watch() -> None:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...cluster.task import AnyPath
+from ...parallel import together
 from . import _files
 from ._machine import Machine
 from ._task import Task, end_job
-from ._together import together
 
 
 class Job:
-    """Each method is the task's, on all tasks at once. It waits for all, and returns None."""
+    """ncluster's Job: each method is the task's, done on all tasks at once, and returns None."""
 
     def __init__(
         self, name: str, tasks: list[Task], run_name: str, kwargs: Mapping[str, Any]

@@ -4,25 +4,22 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...cluster.connection import Connection
 from ...cluster.keys import known_host, new_key
-from ...cluster.link import Link
 from ...parallel import on_all
 from ...remote.openssh import config_path, config_word
-from ...spec.rental import PAID_CLOUDS
 from .._session import Refused
 
+_AUTHORIZED_KEYS = ".ssh/authorized_keys"
 _OWN_KEYS = ("id_ed25519.pub", "id_ecdsa.pub", "id_rsa.pub")
 
 
-def install(links: Sequence[Link], from_task_0: bool) -> None:
-    """With `from_task_0`, that machine can log in to all, and knows their host keys."""
-    keys = _peoples_keys(links[0].cloud.name in PAID_CLOUDS)
+def install(conns: Sequence[Connection], from_task_0: bool) -> None:
+    """Let the user's keys log in. With `from_task_0`, machine 0 can log in to all the others."""
+    keys = _peoples_keys(conns[0].cloud.capabilities.provisions)
     if from_task_0:
-        keys.append(_equip(links[0], links))
-    on_all(
-        links,
-        lambda link: link.call("lend_lines", path=link.path(".ssh/authorized_keys"), lines=keys),
-    )
+        keys.append(_give_key(conns[0], conns))
+    on_all(conns, lambda conn: conn.agent.add_managed_lines(conn.path(_AUTHORIZED_KEYS), keys))
 
 
 def _peoples_keys(with_own: bool) -> list[str]:
@@ -35,30 +32,27 @@ def _peoples_keys(with_own: bool) -> list[str]:
     return lines
 
 
-def _equip(head: Link, links: Sequence[Link]) -> str:
+def _give_key(head: Connection, conns: Sequence[Connection]) -> str:
     """Give `head` a key that never leaves it. Returns the line that admits it, from there alone."""
     folder = f"{head.facts.state}/ssh"
-    head.call("make_folders", paths=[folder])
+    head.agent.make_folders([folder])
     key = new_key(head, f"{folder}/key")
-    head.write(f"{folder}/known_hosts", "".join(on_all(links, known_host)).encode())
-    config = "".join(_host_entry(link, folder, head.facts.address) for link in links)
-    head.write(f"{folder}/config", os.fsencode(config), mode=0o600)
-    head.call(
-        "lend_lines",
-        path=head.path(".ssh/config"),
-        lines=[f"Include {config_word(f'{folder}/config')}"],
-    )
+    head.agent.write(f"{folder}/known_hosts", "".join(on_all(conns, known_host)).encode())
+    config = "".join(_host_entry(conn, folder, head.facts.address) for conn in conns)
+    head.agent.write(f"{folder}/config", os.fsencode(config), mode=0o600)
+    include = f"Include {config_word(f'{folder}/config')}"
+    head.agent.add_managed_lines(head.path(".ssh/config"), [include])
     return f'from="{head.facts.address}" {key}'
 
 
-def _host_entry(link: Link, folder: str, origin: str) -> str:
+def _host_entry(conn: Connection, folder: str, origin: str) -> str:
     options = {
-        "HostKeyAlias": f"machine-{link.index}",
-        "User": config_word(link.facts.user),
-        "Port": f"{link.machine.ssh_port:d}",
+        "HostKeyAlias": f"machine-{conn.index}",
+        "User": config_word(conn.facts.user),
+        "Port": f"{conn.machine.ssh_port:d}",
         "BindAddress": origin,
         "IdentityFile": config_path(f"{folder}/key"),
         "UserKnownHostsFile": config_path(f"{folder}/known_hosts"),
         "StrictHostKeyChecking": "yes",
     }
-    return f"Host {link.facts.address}\n" + "".join(f"  {k} {v}\n" for k, v in options.items())
+    return f"Host {conn.facts.address}\n" + "".join(f"  {k} {v}\n" for k, v in options.items())

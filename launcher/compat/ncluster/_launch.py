@@ -6,12 +6,12 @@ from functools import partial
 from operator import call
 from typing import Any
 
+from ...parallel import together
 from .._session import Refused, session
 from . import _choices, _logdirs, _provision, _setup, ncluster_globals
 from ._job import Job
-from ._provision import Order
+from ._provision import JobRequest
 from ._task import Task
-from ._together import together
 from .util import random_id
 
 _RUN_NAME = re.compile(r"[a-z0-9_-]{1,30}")
@@ -35,8 +35,8 @@ def make_task(
     name = ncluster_globals.auto_assign_task_name_if_needed(name, instance_type, image_name)
     keywords = {**kwargs, "disk_size": disk_size, "spot": spot}
     chosen = _choices.for_job(instance_type, image_name, keywords)
-    order = Order(name, [name], chosen, install_script or "", keywords)
-    return _make(order, run_name or "")[0]
+    wanted = JobRequest(name, [name], chosen, install_script or "", keywords)
+    return _make(wanted, run_name or "")[0]
 
 
 def make_job(
@@ -60,9 +60,9 @@ def make_job(
     run_name = ncluster_globals.auto_assign_run_name_if_needed(run_name)
     ncluster_globals.set_should_skip_setup(skip_setup)
     chosen = _choices.for_job(instance_type, image_name, kwargs, is_job=True)
-    prefix = "task" * (_choices.dialect() == "aliyun")
+    prefix = "task" if _choices.dialect() == "aliyun" else ""
     names = [f"{prefix}{index}.{name}" for index in range(num_tasks)]
-    tasks = _make(Order(name, names, chosen, install_script or "", kwargs), run_name)
+    tasks = _make(JobRequest(name, names, chosen, install_script or "", kwargs), run_name)
     job = Job(name, tasks, run_name, kwargs)
     ncluster_globals.get_run_object(run_name).jobs.append(job)
     return job
@@ -118,24 +118,24 @@ class Run:
             job._run_raw(*args, **kwargs)
 
 
-def _make(order: Order, run_name: str) -> list[Task]:
-    if not all(map(_TAG.fullmatch, order.task_names)):
+def _make(wanted: JobRequest, run_name: str) -> list[Task]:
+    if not all(map(_TAG.fullmatch, wanted.task_names)):
         raise Refused(
-            f"{order.name!r} cannot be a name",
+            f"{wanted.name!r} cannot be a name",
             "Use up to 127 letters, digits, spaces and + - = . _ : / @",
         )
     if run_name:
         _checked_run_name(run_name)
     ncluster_globals.task_launched = True
-    made = _provision.provide(order, partial(_setup.set_up_machine, order))
+    made = _provision.provide(wanted, partial(_setup.set_up_machine, wanted))
     tasks = [
         Task(machine, name, made.job, run_name, machine.facts.index in made.reused)
-        for machine, name in zip(made.machines, order.task_names, strict=True)
+        for machine, name in zip(made.machines, wanted.task_names, strict=True)
     ]
-    _setup.set_up_job(order, made)
+    _setup.set_up_job(wanted, made)
     if _choices.dialect() == "local" and session.setup is None:
         # That backend typed the script into the task's own shell, on every launch.
-        together(tasks, lambda task: task.run(order.install_script.splitlines()))
+        together(tasks, lambda task: task.run(wanted.install_script.splitlines()))
     _register(tasks, run_name)
     if session.listing is None:
         session.say(tasks[0].connect_instructions)

@@ -6,14 +6,13 @@ import tempfile
 import threading
 from collections.abc import Sequence
 
-from ... import store
+from ... import state_dir
 from ...cluster import commands
-from ...cluster.link import Link
-from ...parallel import on_all
+from ...cluster.connection import Connection
+from ...parallel import on_all, together
 from .._session import session
 from . import _choices, ncluster_globals
 from ._machine import PRISTINE
-from ._together import together
 
 SHARED = "/ncluster"
 
@@ -48,17 +47,19 @@ def logdir(run_name: str) -> str:
     return path
 
 
-def look_for_shared_folder(hosts: Sequence[Link]) -> None:
+def look_for_shared_folder(hosts: Sequence[Connection]) -> None:
     """The user's own hosts get no new folder at their root."""
-    endings = on_all(hosts, lambda link: commands.run_aside(link, f"test -w {SHARED}", PRISTINE)[0])
-    if not _fallback and any(ending.code for ending in endings):
+    statuses = on_all(
+        hosts, lambda conn: commands.run_script(conn, f"test -w {SHARED}", PRISTINE)[0]
+    )
+    if not _fallback and any(status.code for status in statuses):
         _fallback.append(hosts[0].cloud.logdir_root(hosts[0].machine))
         session.note(f"The hosts have no {SHARED}, so log folders are made in {_fallback[0]}.")
 
 
 def _local_root() -> str:
     """Scripts put it into commands unquoted."""
-    root = str(store.home() / "logdirs")
+    root = str(state_dir.home() / "logdirs")
     if shlex.quote(root) == root:
         return root
     return os.path.join(tempfile.gettempdir(), f"ncluster-{os.getuid()}", "runs")

@@ -1,16 +1,16 @@
 """What a task acts on: a real machine, or in a dry run a list."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...agent.files import FILE, FOLDER
 from ...cluster import commands, files
-from ...cluster.commands import Ending, Sink
-from ...cluster.link import PATIENCE, Link, new_name
+from ...cluster.commands import ExitStatus, Sink
+from ...cluster.connection import Connection, new_name
+from ...common.file_tree import FILE, FOLDER
+from ...common.protocol import commands as protocol
 from ...errors import MachineError
 from ...plan import shell
 from ...plan.facts import Facts
@@ -25,6 +25,8 @@ _FOR_EVER = 10**9
 
 @dataclass(frozen=True)
 class Command:
+    """A script's command, for one window of a task."""
+
     items: Sequence[str]
     window: int
     sudo: bool = False
@@ -42,107 +44,100 @@ class Command:
         return "a hidden command" if self.is_hidden else commands.label(self.shown)
 
     @property
-    def request(self) -> dict[str, Any]:
+    def request(self) -> protocol.Command:
         text = commands.shell_text(self.items, self.sudo)
-        return {"text": text, "window": self.window, "split": self.split, "latest": self.label}
+        return {"text": text, "session": self.window, "split": self.split, "latest": self.label}
 
 
-class Real:
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.facts = link.facts
-        self.id = link.machine.id or f"{link.machine.job_id}-{link.index}"
-        self.public_address = link.machine.public_address
-        self.zone = link.machine.zone
-        self.instance_type = link.machine.instance_type
+class RealMachine:
+    """A machine that exists, reached through its agent."""
+
+    def __init__(self, conn: Connection) -> None:
+        self.conn = conn
+        self.facts = conn.facts
+        self.id = conn.machine.id or f"{conn.machine.job_id}-{conn.index}"
+        self.public_address = conn.machine.public_address
+        self.zone = conn.machine.zone
+        self.instance_type = conn.machine.instance_type
 
     def submit(self, command: Command) -> None:
-        self.link.call("submit", name=command.name, **command.request)
+        self.conn.agent.submit(command.name, command.request)
 
     def submit_stoppable(self, command: Command) -> Callable[[], None]:
-        """Returns what ends it. Only a command with a time limit can be ended by itself."""
-        self.link.call("submit", name=command.name, seconds=_FOR_EVER, **command.request)
-        return lambda: self.link.call("expire", name=command.name, window=command.window)
+        """Submit it, and return what ends it. Only a command with a time limit can be ended."""
+        self.conn.agent.submit(command.name, {**command.request, "seconds": _FOR_EVER})
+        return lambda: self.conn.agent.expire(command.name, command.window)
 
-    def run(self, command: Command, sink: Sink, seconds: float = math.inf) -> Ending | None:
-        """None if the time ran out; the command then goes on."""
-        deadline, offset, request = time.monotonic() + seconds, 0, command.request
-        while True:
-            patience = max(0, min(PATIENCE, deadline - time.monotonic()))
-            waiting: dict[str, Any] = {"name": command.name, "offset": offset, "patience": patience}
-            reply, data = self.link.exchange("run" if request else "wait", **waiting, **request)
-            request, offset = {}, offset + len(data)
-            sink(data)
-            if reply["status"]:
-                return Ending(**reply["status"])
-            if time.monotonic() >= deadline:
-                return None
+    def run(self, command: Command, sink: Sink, seconds: float = math.inf) -> ExitStatus | None:
+        """Run it to its end. Returns None if the time ran out; the command then goes on."""
+        return commands.follow_for(self.conn, command.name, sink, command.request, seconds)
 
-    def run_aside(self, command: Command) -> tuple[Ending, bytes]:
-        return commands.run_aside(self.link, command.request["text"], PRISTINE)
+    def run_script(self, command: Command) -> tuple[ExitStatus, bytes]:
+        return commands.run_script(self.conn, command.request["text"], PRISTINE)
 
     def prepare_window(self, window: int, text: str) -> None:
-        self.link.call("submit", name=new_name(), text=text, window=window)
+        self.conn.agent.submit(new_name(), {"text": text, "session": window})
 
-    def follow(self, name: str, sink: Sink) -> Ending:
-        return commands.follow(self.link, name, sink)
+    def follow(self, name: str, sink: Sink) -> ExitStatus:
+        return commands.follow(self.conn, name, sink)
 
-    def latest(self) -> dict[str, str] | None:
-        """The `name` and `label` of the latest command."""
-        found: dict[str, str] | None = self.link.call("latest")
-        return found
+    def latest(self) -> protocol.LatestCommand | None:
+        return self.conn.agent.latest_command()
 
-    def ending(self, name: str) -> Ending | None:
-        """None while the command runs, or if the machine cannot be asked."""
+    def status(self, name: str) -> ExitStatus | None:
+        """Return how a command ended: None while it runs, or if the machine cannot be asked."""
         with suppress(MachineError):
-            if status := self.link.call("status", name=name):
-                return Ending(**status)
+            if status := self.conn.agent.exit_status(name):
+                return ExitStatus(**status)
         return None
 
     def is_busy(self) -> bool:
         with suppress(MachineError):
-            return bool((last := self.latest()) and not self.link.call("status", name=last["name"]))
+            if last := self.latest():
+                return not self.conn.agent.exit_status(last["name"])
         return False
 
     def output(self, name: str) -> bytes:
-        return commands.output_so_far(self.link, name)
+        return commands.output_so_far(self.conn, name)
 
     def errors(self, name: str) -> bytes:
-        return self.link.exchange("errors", name=name)[1]
+        return self.conn.agent.read_stderr(name)
 
     def tail(self, path: str) -> tuple[str, Callable[[], None]]:
-        """The name of a command that prints a file as it grows, and what ends it."""
-        name, file = new_name(), shell.quote(self.link.path(path))
+        """Start a command that prints a file as it grows. Returns its name, and what ends it."""
+        name, file = new_name(), shell.quote(self.conn.path(path))
         if not self.kind(path):
             self.write(path, b"")
         text = f"exec tail -n +1 -F {file}"
-        self.link.call("spawn", name=name, text=text, window=PRISTINE, tied=True)
-        return name, lambda: self.link.call("stop", name=name)
+        self.conn.agent.spawn(name, text, PRISTINE, tied=True)
+        return name, lambda: self.conn.agent.stop(name)
 
     def kind(self, path: str) -> str | None:
-        kind: str | None = self.link.call("kinds", paths=[self.link.path(path)])[0]
-        return kind
+        return self.conn.agent.file_kinds([self.conn.path(path)])[0]
 
     def read(self, path: str) -> bytes:
-        return self.link.read(self.link.path(path))
+        return self.conn.agent.read(self.conn.path(path))
 
     def write(self, path: str, data: bytes) -> None:
         # Scripts save their command lines, keys and all, on the disk that everyone shares.
         is_private = session.has_secret(data.decode(errors="replace")) and not self.kind(path)
-        self.link.write(self.link.path(path), data, mode=0o600 if is_private else None)
+        self.conn.agent.write(self.conn.path(path), data, mode=0o600 if is_private else None)
 
     def download(self, source: str, target: str) -> None:
-        files.download(self.link, source, target)
+        files.download(self.conn, source, target)
 
     def claim_folder(self, path: str) -> str:
-        return str(self.link.call("claim_folder", path=self.link.path(path)))
+        return self.conn.agent.claim_folder(self.conn.path(path))
 
     def make_folder(self, path: str) -> None:
-        self.link.call("make_folders", paths=[self.link.path(path)])
+        self.conn.agent.make_folders([self.conn.path(path)])
 
 
-class Listed:
-    """Every command succeeds and prints nothing, and only what the script has sent exists."""
+class DryRunMachine:
+    """A machine in a dry run, which lists what it is asked to do.
+
+    Every command succeeds and prints nothing, and only what the script has sent exists.
+    """
 
     def __init__(self, facts: Facts, task: ListedTask, instance_type: str, zone: str) -> None:
         self.facts = facts
@@ -161,25 +156,25 @@ class Listed:
     def submit(self, command: Command) -> None:
         self._add_command(command, non_blocking=True)
 
-    def run(self, command: Command, sink: Sink, seconds: float = math.inf) -> Ending | None:
+    def run(self, command: Command, sink: Sink, seconds: float = math.inf) -> ExitStatus | None:
         self._add_command(command)
-        return Ending(0)
+        return ExitStatus(0)
 
-    def run_aside(self, command: Command) -> tuple[Ending, bytes]:
+    def run_script(self, command: Command) -> tuple[ExitStatus, bytes]:
         self.add("run", command=command.shown, window=None, sudo=False, non_blocking=False)
-        return Ending(0), b""
+        return ExitStatus(0), b""
 
     def prepare_window(self, window: int, text: str) -> None:
         pass
 
-    def follow(self, name: str, sink: Sink) -> Ending:
-        return Ending(0)
+    def follow(self, name: str, sink: Sink) -> ExitStatus:
+        return ExitStatus(0)
 
-    def latest(self) -> dict[str, str] | None:
+    def latest(self) -> protocol.LatestCommand | None:
         return None
 
-    def ending(self, name: str) -> Ending | None:
-        return Ending(0)
+    def status(self, name: str) -> ExitStatus | None:
+        return ExitStatus(0)
 
     def is_busy(self) -> bool:
         return False
@@ -219,16 +214,16 @@ class Listed:
         self.add("run", command=command.shown, **how)
 
 
-Machine = Real | Listed
+Machine = RealMachine | DryRunMachine
 
 
-def links(machines: Sequence[Machine]) -> list[Link]:
-    """Empty in a dry run."""
-    return [machine.link for machine in machines if isinstance(machine, Real)]
+def conns(machines: Sequence[Machine]) -> list[Connection]:
+    """Return the connections to these machines. A dry run has none."""
+    return [machine.conn for machine in machines if isinstance(machine, RealMachine)]
 
 
 def record(machines: Sequence[Machine], action: str, **details: Any) -> None:
-    """Does nothing in a real run."""
+    """Add a step to a dry run's listing. Does nothing in a real run."""
     for machine in machines:
-        if isinstance(machine, Listed):
+        if isinstance(machine, DryRunMachine):
             machine.add(action, **details)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from ...cluster.lines import Kept, Lines
+from ...lines import LineSplitter, OutputBuffer
 from .._session import session
 
 
@@ -13,8 +13,8 @@ class Output:
     def __init__(self, prefix: str | None = None, keep: bool = True) -> None:
         self.prefix = prefix
         self._keep = keep
-        self._data = Kept()
-        self._splitter = Lines()
+        self._data = OutputBuffer()
+        self._splitter = LineSplitter()
 
     @property
     def text(self) -> str:
@@ -31,7 +31,7 @@ class Output:
             show(self.prefix, self._splitter.finish())
 
     def lines(self) -> list[str]:
-        splitter = Lines()
+        splitter = LineSplitter()
         return [*splitter.feed(bytes(self._data)), *splitter.finish()]
 
 

@@ -12,19 +12,19 @@ from ...clouds import registry
 from ...clouds.base import Cloud, Observer, Request
 from ...clouds.base import Machine as CloudMachine
 from ...cluster import machines
-from ...cluster.link import Link
-from ...cluster.reuse import reusable
+from ...cluster.connection import Connection
+from ...cluster.machines import reusable
 from ...errors import UsageError
 from ...parallel import alone
 from ...plan.shell import variable
 from ...spec.limits import MOST_MACHINES
-from ...spec.rental import PAID_CLOUDS, Rental
+from ...spec.rental import Rental
 from ...spec.run import name_from
 from ...spec.settings import Settings
 from .._listing import ListedJob, ListedTask
 from .._session import Refused, session
 from . import _choices, ncluster_globals
-from ._machine import Listed, Machine, Real, links
+from ._machine import DryRunMachine, Machine, RealMachine, conns
 
 NO_SANDBOX = (
     "The machines are local: folders and processes on this computer. That is no sandbox: "
@@ -41,50 +41,58 @@ _is_task: dict[str, bool] = {}  # By name: whether a lone task or a job was the 
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
+    """What a script has asked for in one call of make_job or make_task."""
+
     name: str
     task_names: Sequence[str]
     settings: Settings
     install_script: str
     keywords: Mapping[str, Any]
 
+    @property
+    def is_lone_task(self) -> bool:
+        return self.task_names == [self.name]
+
 
 @dataclass(frozen=True)
-class Made:
+class ProvidedJob:
+    """The machines that were found or made for a request."""
+
     job: str
     cloud: str
     machines: Sequence[Machine]
     reused: Collection[int]  # Their indexes.
 
 
-def provide(order: Order, each: Callable[[Link, bool], None]) -> Made:
-    """`each` gets every machine as soon as it is up, and whether that is reused."""
-    cloud, name = registry.get(order.settings["cloud"]), _name_for(order)
-    _check(cloud, order)
+def provide(wanted: JobRequest, each: Callable[[Connection, bool], None]) -> ProvidedJob:
+    """Find or make the machines. `each` gets one as soon as it is up, and whether it is reused."""
+    cloud, name = registry.get(wanted.settings["cloud"]), _name_for(wanted)
+    _check(cloud, wanted)
     if session.listing is not None:
-        return _rehearse(cloud, name, order)
-    if member := _member_of_job(cloud, order):
-        each(links(member.machines)[0], True)
+        return _list_for_dry_run(cloud, name, wanted)
+    if member := _member_of_job(cloud, wanted):
+        each(conns(member.machines)[0], True)
         return member
     with _deciding:  # One question at a time, and each host to one job.
         machines.cloud_of(name, cloud.name)
-        request = _request(name, order, cloud.machines(name))
+        request = _request(name, wanted, cloud.machines(name))
         reused = _reusable(cloud, name, request)
         session.approve(cloud, name, request)
         session.jobs.append((cloud, name))
     with alone():
         made = machines.bring_up(
-            cloud, name, request, None, _WATCHING, lambda link: each(link, link.index in reused)
+            cloud, name, request, None, _WATCHING, lambda conn: each(conn, conn.index in reused)
         )
-    return Made(name, cloud.name, [Real(link) for link in made], reused)
+    return ProvidedJob(name, cloud.name, [RealMachine(conn) for conn in made], reused)
 
 
-def _name_for(order: Order) -> str:
+def _name_for(wanted: JobRequest) -> str:
     """In ncluster the task `x` and the job `x`, whose first task is `0.x`, share no machine."""
-    is_task = order.task_names == [order.name]
-    if _is_task.setdefault(order.name, is_task) == is_task:
-        return _job_name(order.name)
-    return _job_name(f"{order.name}-{'task' if is_task else 'job'}")
+    is_task = wanted.is_lone_task
+    if _is_task.setdefault(wanted.name, is_task) == is_task:
+        return _job_name(wanted.name)
+    return _job_name(f"{wanted.name}-{'task' if is_task else 'job'}")
 
 
 def _job_name(name: str) -> str:
@@ -94,38 +102,38 @@ def _job_name(name: str) -> str:
     return f"{name_from(name)[:90]}-{hashlib.sha256(name.encode()).hexdigest()[:5]}"
 
 
-def _check(cloud: Cloud, order: Order) -> None:
-    if len(order.task_names) > MOST_MACHINES:
+def _check(cloud: Cloud, wanted: JobRequest) -> None:
+    if len(wanted.task_names) > MOST_MACHINES:
         raise Refused(f"a job can have at most {MOST_MACHINES:,} machines")
     if cloud.name == "local":
         session.note(NO_SANDBOX)
     for name in filter(os.environ.get, _SNAPSHOT_VARIABLES):
         problem = f"{name} is set, and gpulaunch cannot make a data disk from a snapshot"
-        if cloud.name in PAID_CLOUDS:
+        if cloud.capabilities.provisions:
             raise Refused(problem, "Put the data in an image, or fetch it with --setup.")
         session.warn(problem)
 
 
-def _member_of_job(cloud: Cloud, order: Order) -> Made | None:
+def _member_of_job(cloud: Cloud, wanted: JobRequest) -> ProvidedJob | None:
     """A task that is named like one of a job's is that machine."""
-    match = re.fullmatch(r"(?:task)?([0-9]+)\.(.+)", order.name)
-    if not match or order.task_names != [order.name]:
+    match = re.fullmatch(r"(?:task)?([0-9]+)\.(.+)", wanted.name)
+    if not match or not wanted.is_lone_task:
         return None
     index, job = int(match[1]), _job_name(match[2])
-    if not (found := [Link(cloud, m) for m in cloud.machines(job) if m.index == index]):
+    if not (found := [Connection(cloud, m) for m in cloud.machines(job) if m.index == index]):
         return None
     session.approve(cloud, job, Request(index + 1))
     machines.start(found, _WATCHING)
     session.jobs.append((cloud, job))
-    started = [Real(Link(cloud, m)) for m in cloud.machines(job) if m.index == index]
-    return Made(job, cloud.name, started, [index])
+    started = [RealMachine(Connection(cloud, m)) for m in cloud.machines(job) if m.index == index]
+    return ProvidedJob(job, cloud.name, started, [index])
 
 
-def _request(name: str, order: Order, existing: Sequence[CloudMachine]) -> Request:
-    count, listed = len(order.task_names), order.settings.get("hosts", ())
+def _request(name: str, wanted: JobRequest, existing: Sequence[CloudMachine]) -> Request:
+    count, listed = len(wanted.task_names), wanted.settings.get("hosts", ())
     if listed:
         listed = _hosts_in_use[name] = _hosts(name, count, listed, existing)
-    return Request(count, listed, Rental.of(order.settings))
+    return Request(count, listed, Rental.of(wanted.settings))
 
 
 def _hosts(
@@ -161,20 +169,20 @@ def _reusable(cloud: Cloud, name: str, request: Request) -> list[int]:
     return [machine.index for machine in existing]
 
 
-def _rehearse(cloud: Cloud, name: str, order: Order) -> Made:
+def _list_for_dry_run(cloud: Cloud, name: str, wanted: JobRequest) -> ProvidedJob:
     with _deciding:
-        request = _request(name, order, [])
+        request = _request(name, wanted, [])
     preview = cloud.preview(name, request, online=False)
     job = ListedJob(name, cloud.name, preview.requests, preview.notes)
     kind, zone = next(iter(request.rental.instance_type), ""), _choices.get_zone() or ""
     listed = []
-    for facts, task_name in zip(preview.machines, order.task_names, strict=True):
+    for facts, task_name in zip(preview.machines, wanted.task_names, strict=True):
         job.tasks.append(ListedTask(task_name))
         if facts.home == variable("HOME") or "<" in facts.home:  # Not known yet.
             facts = replace(facts, home="~")
         facts = replace(facts, gpus=facts.gpus or _choices.gpus_in_2019(kind))
-        listed.append(Listed(facts, job.tasks[-1], kind, zone))
+        listed.append(DryRunMachine(facts, job.tasks[-1], kind, zone))
     assert session.listing is not None
     session.listing.append(job)
     kept = [facts.index for facts in preview.machines if ncluster_globals.should_skip_setup()]
-    return Made(name, cloud.name, listed, kept)
+    return ProvidedJob(name, cloud.name, listed, kept)

@@ -11,7 +11,7 @@ from ...clouds.rented import tags
 from ...errors import UsageError
 from .._session import Refused, session
 from . import _choices, ncluster_globals
-from ._choices import get_region as get_region
+from ._choices import get_region
 from ._choices import get_zone as get_zone
 
 _READ_ONLY = re.compile(r"Describe|Get|List")
@@ -21,7 +21,9 @@ def get_session(region: str | None = None) -> Any:
     """In a dry run its clients only read."""
     import boto3
 
-    made = boto3.Session(region_name=region or get_region())
+    from ...clouds.aws import profiles
+
+    made = boto3.Session(botocore_session=profiles.open_session(region or get_region()))
     if session.listing is not None:
         made.events.register("before-parameter-build", _refuse_change)
     return made
@@ -109,7 +111,7 @@ def is_good_response(response: Mapping[str, Any]) -> bool:
 
 
 def instance_supports_efa(instance_type: str) -> bool:
-    current = [kind.name for kind in registry.rented("aws").service.catalog if kind.fabric]
+    current = [kind.name for kind in registry.service("aws").catalog if kind.fabric]
     return instance_type in (*_choices.EFA_TYPES, *current)
 
 

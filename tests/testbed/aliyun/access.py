@@ -10,6 +10,7 @@ from .wire import require
 
 ACCOUNT = "1234567890123456"
 KEY_ID, SECRET = "LTAItesting", "testing-secret"
+OIDC_PROVIDER, OIDC_TOKEN = f"acs:ram::{ACCOUNT}:oidc-provider/testing", "testing.oidc.token"
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Key:
     who: str = "user/tester"  # The end of its ARN.
     token: str | None = None
     expires: float = float("inf")
+    account: str = ACCOUNT
 
 
 def needed(call):
@@ -64,9 +66,14 @@ class Access:
         message = "User not authorized to operate on the specified resource."
         require(is_allowed, "Forbidden.RAM", message, 403)
 
+    def assume_with_oidc(self, p, roles):
+        is_trusted = (p["OIDCProviderArn"], p["OIDCToken"]) == (OIDC_PROVIDER, OIDC_TOKEN)
+        require(is_trusted, "AuthenticationFail.OIDCToken.Invalid", "The token is not valid.")
+        return self.sts("AssumeRole", p, None, roles)
+
     def sts(self, action, p, key, roles):
         if action == "GetCallerIdentity":
-            return {"AccountId": ACCOUNT, "Arn": f"acs:ram::{ACCOUNT}:{key.who}"}
+            return {"AccountId": key.account, "Arn": f"acs:ram::{key.account}:{key.who}"}
         role = p["RoleArn"].removeprefix(f"acs:ram::{ACCOUNT}:role/")
         require(role in roles, "EntityNotExist.Role", "The specified Role not exists.", 404)
         seconds = p.number("DurationSeconds", 3600, 900, 43200, "InvalidParameter.DurationSeconds")

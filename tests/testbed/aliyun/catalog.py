@@ -1,6 +1,7 @@
 """What is for sale: types, zones, images, stock, prices and quotas.
 
-The types' sizes are Alibaba's. Prices, image dates and quotas are made up.
+The types' sizes and the forms of GPU names are Alibaba's. Prices, image dates, quotas and numbers
+of queue pairs are made up.
 """
 
 import time
@@ -17,6 +18,7 @@ ZONES = {
 SPOT_STRATEGIES = ("NoSpot", "SpotAsPriceGo", "SpotWithPriceLimit")
 GPU_IMAGE = "ubuntu_22_04_x64_100G_with_gpu_driver_and_cuda_alibase_20260520.vhd"
 PLAIN_IMAGE = "ubuntu_22_04_x64_20G_alibase_20260520.vhd"
+QUEUE_PAIRS = 1000  # Of a type with eRDMA, for all of its interfaces together.
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,12 @@ TYPES = {
     "ecs.gn7i-c8g1.2xlarge": Type(8, 30, 10, 1, "NVIDIA A10", 24),
     "ecs.gn7i-c16g1.4xlarge": Type(16, 60, 11, 1, "NVIDIA A10", 24),
     "ecs.gn7i-c32g1.32xlarge": Type(128, 752, 54, 4, "NVIDIA A10", 24),
-    "ecs.gn7e-c16g1.4xlarge": Type(16, 125, 35, 1, "NVIDIA A100", 80),
-    "ecs.gn7e-c16g1.32xlarge": Type(128, 1000, 280, 8, "NVIDIA A100", 80),
+    "ecs.gn7e-c16g1.4xlarge": Type(16, 125, 35, 1, "NVIDIA A100 80G", 80),
+    "ecs.gn7e-c16g1.32xlarge": Type(128, 1000, 280, 8, "NVIDIA A100 80G", 80),
     "ecs.gn8is.2xlarge": Type(8, 64, 14, 1, "NVIDIA L20", 48, eri=1),
     "ecs.gn8is-8x.32xlarge": Type(128, 1024, 112, 8, "NVIDIA L20", 48, eri=1),
     "ecs.ebmgn8is.32xlarge": Type(128, 1024, 116, 8, "NVIDIA L20", 48, eri=2, cards=2),
+    "ecs.gn8v.4xlarge": Type(16, 96, 40, 1, "GPU H", 96, eri=1),
 }
 
 
@@ -58,7 +61,7 @@ def shared_types():
         InstanceType(
             name,
             t.gpus,
-            t.gpu.removeprefix("NVIDIA "),
+            t.gpu.removeprefix("NVIDIA ").removesuffix(" 80G"),
             t.cpus,
             t.price,
             "gpu" if t.gpus else "standard",
@@ -129,6 +132,7 @@ def describe_instance_types(region, p):
             "GPUMemorySize": float(each.gpu_memory),
             "EriQuantity": each.eri,
             "EniQuantity": 4,
+            "QueuePairNumber": QUEUE_PAIRS if each.eri else 0,
             "JumboFrameSupport": bool(each.eri),
             **({"NetworkCardQuantity": each.cards} if each.cards > 1 else {}),
             **({"LocalStorageAmount": each.local_disks} if each.local_disks else {}),
@@ -228,13 +232,14 @@ def describe_images(region, p):
         and p.get("ImageName", "") in each["ImageName"]
         and each["Status"] in p.get("Status", "Available").split(",")
         and p.get("ImageOwnerId") in (None, str(each.get("ImageOwnerId")))
+        and (each["ImageId"], p.get("InstanceType")) not in region.account.unsuited_images
         and p.matches(each, {}, "Architecture", "OSType", "ImageFamily")
     ]
     return page(p, found, "Images", "Image")
 
 
 def describe_account_attributes(region, p):
-    values = {}
+    values = {"real-name-authentication": region.account.real_name}
     for market, is_spot in (("postpaid", False), ("spot", True)):
         values[f"max-{market}-instance-vcpu-count"] = region.cpu_quota(is_spot)
         values[f"used-{market}-instance-vcpu-count"] = region.cpus_used(is_spot)

@@ -3,14 +3,17 @@
 import json
 import uuid
 from typing import ClassVar
+from urllib.parse import parse_qs, urlsplit
 
 from ..cloud import Call, Instance, Rule, SimulatedCloud
 from ..cloud.http import Reply
-from . import access, catalog, launching, lifecycle, network, wire
+from . import access, catalog, launching, lifecycle, network, quotas, wire
 from .tls import TlsServer
 from .wire import Parameters, require
 
-_ACTIONS = catalog.ACTIONS | network.ACTIONS | launching.ACTIONS | lifecycle.ACTIONS
+_ACTIONS = (
+    catalog.ACTIONS | network.ACTIONS | launching.ACTIONS | lifecycle.ACTIONS | quotas.ACTIONS
+)
 
 
 class Region:
@@ -20,6 +23,7 @@ class Region:
         self.reservations = {}  # (type, zone, size), by id.
         self.images = catalog.stock_images()
         self.tokens = {}
+        self.gpu_quotas = {}  # Numbers of GPUs, by the quota's id.
 
     def instances(self):
         everywhere = self.account.instances.values()
@@ -36,6 +40,8 @@ class Region:
 
     def cpu_quota(self, is_spot):
         """A quota for the GPU types alone does not show in the account's attributes."""
+        if self.account.shown_cpu_quota is not None:
+            return self.account.shown_cpu_quota
         return max(self.account.quota(type, self.name, _market(is_spot)) for type in catalog.TYPES)
 
     def cpus_used(self, is_spot):
@@ -50,7 +56,7 @@ class SimulatedAliyun(SimulatedCloud):
     actions = _ACTIONS
     ERRORS: ClassVar = {
         "capacity": ("OperationDenied.NoStock", "The requested resource is sold out.", 403),
-        "unsupported": ("Zone.NotOnSale", "The resource is not for sale in the zone.", 403),
+        "unsupported": ("InvalidInstanceType.ZoneNotSupported", "Not in this zone.", 403),
         "quota": ("QuotaExceed.AfterpayInstance", "The Pay-As-You-Go quota is exceeded.", 403),
         "spot-quota": ("QuotaExceed.ElasticQuota", "The instance type's quota is exceeded.", 403),
         "zone-quota": ("QuotaExceed.ElasticQuota", "The vCPU quota in the zone is exceeded.", 403),
@@ -68,6 +74,11 @@ class SimulatedAliyun(SimulatedCloud):
         self.roles = {"trainer"}
         self.currency = "CNY"
         self.has_kms = True
+        self.unencrypted_zones = set()  # Those that cannot encrypt a system disk.
+        self.unsuited_images = set()  # Pairs of an image's id and a type that it is not for.
+        self.real_name = "yes"  # Or "none", or "unnecessary".
+        self.shown_cpu_quota = None  # A figure in the account's attributes that binds no GPU type.
+        self.drops_tags = False  # Whether RunInstances ignores its tags, as one report has it.
         self.torch_images = set()  # Ids of those whose hosts have /opt/pytorch.
         self.shows_shortages = False  # Whether the stock listing keeps up with `no_capacity`.
         self.price_page = 5
@@ -98,6 +109,19 @@ class SimulatedAliyun(SimulatedCloud):
     @identity.setter
     def identity(self, who):
         self.access.keys[access.KEY_ID].who = who
+
+    def add_key(self, account=access.ACCOUNT):
+        """Return the id, secret and token of a new temporary key."""
+        id, secret, token, _ = self.access.temporary_key("trainer/me").values()
+        self.access.keys[id].account = account
+        return id, secret, token
+
+    def expire_key(self, id):
+        self.access.keys[id].expires = 0
+
+    def key_of(self, call):
+        """The id of the key that signed it."""
+        return parse_qs(urlsplit(call.request.path).query)["AccessKeyId"][0]
 
     def ask(self, action, region=None, **parameters):
         """What the user does in the console. For a dot in a name, write `_`."""
@@ -207,6 +231,8 @@ class SimulatedAliyun(SimulatedCloud):
 
     def act(self, call):
         request, action = call.request, f"{call.service}:{call.action}"
+        if action == "sts:AssumeRoleWithOIDC":  # It is not signed.
+            return _json(200, self.access.assume_with_oidc(call.params, self.roles))
         key = self.access.authenticate(request.method, wire.read(request.path, request.body))
         wire.check_names(call.service, call.action, call.params)
         require(call.region in self.places, "InvalidRegionId.NotFound", "No such region.", 404)

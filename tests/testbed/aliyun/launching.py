@@ -5,7 +5,7 @@ import binascii
 import re
 
 from ..cloud import Image, Instance
-from . import catalog, network
+from . import catalog, network, quotas
 from .lifecycle import release_time, schedule_release
 from .wire import new_id, require
 
@@ -25,7 +25,7 @@ def run_instances(region, p):
     require(p.get("ZoneId", zone) == zone, "InvalidParameter.Mismatch", message)
     market, limit = _market(p)
     image = _image(region, p)
-    _check_disk(cloud, p, kind, image)
+    _check_disk(cloud, p, kind, image, zone)
     settings = _settings(region, p)
     details = {
         "request": p,
@@ -38,6 +38,7 @@ def run_instances(region, p):
     names = [_names(p, number) for number in range(1, count + 1)]
     if not _takes_reservation(region, p, zone, count):
         count = max(fewest, min(count, cloud.stock(name, zone, market)))
+        quotas.check(region, name, market, count)
         cloud.check_launch(name, zone, market, count, limit)
     has_room = network.free_addresses(region, switches[0]) >= count * len(switches)
     require(has_room, "InvalidVSwitchId.IpNotEnough", "The vSwitch has too few addresses.", 403)
@@ -50,7 +51,7 @@ def run_instances(region, p):
             name,
             market,
             cloud.private_address(switches[0]["CidrBlock"]),
-            tags=p.tags(),
+            tags={} if cloud.drops_tags else p.tags(),
             image=Image(user, pytorch=image["ImageId"] in cloud.torch_images),
             groups=groups,
             public_ip=cloud.public_address() if details["bandwidth"] else None,
@@ -75,6 +76,11 @@ def _network(region, p, kind):
     first = primary[0] if primary else p
     modes = [c.choice("NetworkInterfaceTrafficMode", "Standard", "HighPerformance") for c in cards]
     require(modes.count("HighPerformance") <= kind.eri, "InvalidParam.NetworkInterface")
+    # An RDMA interface that names no number of queue pairs takes them all.
+    most = catalog.QUEUE_PAIRS
+    fast = [card for card, mode in zip(cards, modes, strict=True) if mode == "HighPerformance"]
+    pairs = sum(card.number("QueuePairNumber", most, 1, most) for card in fast)
+    require(pairs <= most, "InvalidParam.NetworkInterface", "There are too few queue pairs.")
     for card in cards:
         highest = 0 if card is first else kind.cards - 1
         card.number("NetworkCardIndex", 0, 0, highest, "InvalidParam.NetworkInterface")
@@ -111,7 +117,7 @@ def _image(region, p):
     return found[0]
 
 
-def _check_disk(cloud, p, kind, image):
+def _check_disk(cloud, p, kind, image, zone):
     category = p.get("SystemDisk.Category", "cloud_efficiency")
     require(category in kind.disks, "InvalidSystemDiskCategory.ValueNotSupported")
     is_essd = category == "cloud_essd"
@@ -121,7 +127,8 @@ def _check_disk(cloud, p, kind, image):
     size = p.number("SystemDisk.Size", usual, smallest, 2048, code)
     require(size >= image["Size"], "InvalidSystemDiskSize.LessThanImageSize", status=404)
     if p.flag("SystemDisk.Encrypted"):
-        require(is_essd, "InvalidParameter.EncryptedNotSupported")
+        can_encrypt = is_essd and zone not in cloud.unencrypted_zones
+        require(can_encrypt, "InvalidParameter.EncryptedNotSupported")
         message = "The encrypted disk need enable KMS"
         require(cloud.has_kms, "InvalidParameter.Encrypted.KmsNotEnabled", message)
 

@@ -1,5 +1,6 @@
 """Instances after their launch: how they are listed, stopped, started and released."""
 
+import base64
 import time
 
 from . import catalog, network
@@ -135,9 +136,8 @@ def delete_instances(region, p):
 
 def modify_release_time(region, p):
     known = {each.id: each for each in region.instances()}
-    schedule_release(
-        region.account, network.find(known, p["InstanceId"], "Instance"), release_time(p)
-    )
+    require(p["InstanceId"] in known, "NoSuchResource", "The resource is not found.", 404)
+    schedule_release(region.account, known[p["InstanceId"]], release_time(p))
     return {}
 
 
@@ -151,7 +151,14 @@ def tag_resources(region, p):
     return {}
 
 
+def console_output(region, p):
+    instance = network.find({i.id: i for i in region.instances()}, p["InstanceId"], "Instance")
+    text = region.account.console_of(instance)
+    return {"InstanceId": instance.id, "ConsoleOutput": base64.b64encode(text.encode()).decode()}
+
+
 ACTIONS = {
+    "ecs:GetInstanceConsoleOutput": console_output,
     "ecs:DescribeInstances": describe_instances,
     "ecs:StopInstances": stop_instances,
     "ecs:StartInstances": start_instances,

@@ -16,10 +16,15 @@ _PEM = serialization.Encoding.PEM
 
 
 class TlsServer(Server):
-    """It speaks nothing but TLS. `authority` is the file that a client must trust."""
+    """It speaks nothing but TLS. `authority` is the file that a client must trust.
+
+    `names` has the host name that each client sent (SNI), or None.
+    """
 
     def __init__(self, answer, folder):
         self._context, self.authority = _server_context(folder)
+        self.names = []
+        self._context.sni_callback = lambda _socket, name, _context: self.names.append(name)
         super().__init__(answer)
 
     def _talk(self, connection, peer):

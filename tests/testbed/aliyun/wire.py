@@ -14,15 +14,23 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 from ..cloud import Refusal
 
-PRODUCTS = {"2014-05-26": "ecs", "2016-04-28": "vpc", "2015-04-01": "sts", "2017-06-26": "nas"}
+PRODUCTS = {
+    "2014-05-26": "ecs",
+    "2016-04-28": "vpc",
+    "2015-04-01": "sts",
+    "2017-06-26": "nas",
+    "2020-05-10": "quotas",
+}
 # What the gateway reads, and does not pass on.
 COMMON = {
     *("Action", "Version", "Format", "AccessKeyId", "SecurityToken", "Timestamp"),
     *("Signature", "SignatureMethod", "SignatureNonce", "SignatureType", "SignatureVersion"),
 }
-_STS = {
-    "AssumeRole": "RoleArn|RoleSessionName|DurationSeconds|ExternalId|Policy",
-    "GetCallerIdentity": "",
+# The parameters of the calls whose SDK is not installed.
+_WITHOUT_SDK = {
+    "quotas:ListProductQuotas": r"ProductCode|QuotaActionCode|Dimensions\.[1-9]\.(Key|Value)",
+    "sts:AssumeRole": "RoleArn|RoleSessionName|DurationSeconds|ExternalId|Policy",
+    "sts:GetCallerIdentity": "",
 }
 _TIME = "%Y-%m-%dT%H:%M:%SZ"
 
@@ -126,8 +134,9 @@ def check_names(product, action, parameters):
 @cache
 def _known_names(product, action):
     """A pattern of every name that the SDK's request class can send."""
-    if product == "sts":
-        return re.compile(_STS[action]) if action in _STS else None
+    if product in ("sts", "quotas"):
+        names = _WITHOUT_SDK.get(f"{product}:{action}")
+        return None if names is None else re.compile(names)
     version = next(key for key in PRODUCTS if PRODUCTS[key] == product).replace("-", "")
     package = Path(importlib.util.find_spec(f"aliyunsdk{product}").origin).parent
     source = package / f"request/v{version}/{action}Request.py"

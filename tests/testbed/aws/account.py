@@ -1,5 +1,9 @@
 """Who is calling, and what an IAM policy lets them do."""
 
+import re
+import secrets
+from datetime import UTC, datetime, timedelta
+
 from ..cloud import Refusal
 from .backend import ACCOUNT
 from .common import like, tag_dict
@@ -36,15 +40,49 @@ class Account:
         self.policy = None  # An IAM policy document. None allows everything.
         self.needed = set()  # The IAM actions that the calls so far needed.
         self.has_spot_role = True  # A new account lacks it, and the first spot launch makes it.
+        self.mfa_codes = set()  # Each works once.
+        self._accounts, self._expired = {}, set()  # Of temporary keys, by their ids.
+
+    def add_key(self, account=ACCOUNT):
+        """Return the id, secret and token of a new temporary key."""
+        id = f"ASIA{secrets.token_hex(8).upper()}"
+        self._accounts[id] = account
+        return id, secrets.token_hex(), secrets.token_hex()
+
+    def expire_key(self, id):
+        self._expired.add(id)
+
+    def key_of(self, call):
+        """The id of the key that signed it."""
+        return (
+            call.request
+            and re.search("Credential=([^/]+)", call.request.headers["Authorization"])[1]
+        )
 
     def api_get_caller_identity(self, call):
         user, arn = _IDENTITIES.get(self.identity, ("AIDA" + self.identity[-12:], self.identity))
-        return {"Account": ACCOUNT, "Arn": arn, "UserId": user}
+        return {
+            "Account": self._accounts.get(self.key_of(call), ACCOUNT),
+            "Arn": arn,
+            "UserId": user,
+        }
+
+    def api_assume_role(self, call):
+        if "SerialNumber" in call.params and call.params["TokenCode"] not in self.mfa_codes:
+            why = "MultiFactorAuthentication failed with invalid MFA one time pass code."
+            raise Refusal("AccessDenied", why, 403)
+        self.mfa_codes.discard(call.params.get("TokenCode"))
+        fields = ("AccessKeyId", "SecretAccessKey", "SessionToken")
+        key = dict(zip(fields, self.add_key(), strict=True))
+        end = datetime.now(UTC) + timedelta(seconds=call.params.get("DurationSeconds", 3600))
+        return {"Credentials": {**key, "Expiration": end}}
 
     def api_list_account_aliases(self, call):
         return {"AccountAliases": ["research"], "IsTruncated": False}
 
     def authorize(self, call):
+        if self.key_of(call) in self._expired:
+            raise self.error("expired", call)
         for action, resource, context in self._needs(call):
             self.needed.add(action)
             if not self._allows(action, resource, {"aws:RequestedRegion": call.region, **context}):

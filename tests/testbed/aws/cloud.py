@@ -10,6 +10,7 @@ from . import wire
 from .account import Account
 from .common import invalid, tag_list
 from .images import Images
+from .inspection import Inspection
 from .instances import Instances
 from .launching import Launching
 from .market import Market, instance_types
@@ -31,10 +32,11 @@ _STS = {
 
 
 class SimulatedAws(
-    Account, Market, Images, Network, Resources, Launching, Instances, SimulatedCloud
+    Account, Market, Images, Network, Resources, Launching, Instances, Inspection, SimulatedCloud
 ):
     name = "aws"
     small, large = "g6.xlarge", "p5.48xlarge"
+    HOLD_QUOTA = ("pending", "running", "shutting-down")
     ERRORS: ClassVar = {
         "capacity": ("InsufficientInstanceCapacity", "We do not have sufficient capacity.", 500),
         "unsupported": ("Unsupported", "The type is not supported in this zone.", 400),

@@ -54,6 +54,10 @@ class Images:
                 name = f"{name} {date.replace('-', '')}"
                 id = self.add_image(region, name, date, AMAZON, Image(pytorch="pytorch" in slug))
                 self.parameters[region][_PARAMETER.format(slug)] = id
+                if slug.startswith("base"):
+                    id = self.add_image(region, name.replace("Base", "ARM64 Base"), date, AMAZON)
+                    self.images[region][id]["Architecture"] = "arm64"
+                    self.parameters[region][_PARAMETER.replace("x86_64", "arm64").format(slug)] = id
 
     def remove_images(self, region):
         self.images[region].clear()

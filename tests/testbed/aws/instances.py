@@ -14,6 +14,8 @@ _REASONS = {
     "shutdown": ("Client.InstanceInitiatedShutdown", "Instance initiated shutdown"),
     "reclaimed": ("Server.SpotInstanceTermination", "Spot instance termination"),
     "failed": ("Server.InsufficientInstanceCapacity", "Insufficient capacity"),
+    "bad-key": ("Client.InternalError", "Client error on launch"),
+    "disk-quota": ("Client.VolumeLimitExceeded", "Volume limit exceeded"),
 }
 _FILTERS = {
     "instance-id": "InstanceId",
@@ -118,7 +120,7 @@ class Instances:
             "InstanceId": instance.id,
             "InstanceType": instance.type,
             "ImageId": request["ImageId"],
-            "AmiLaunchIndex": details["index"],
+            "AmiLaunchIndex": 0 if self.equal_launch_indexes else details["index"],
             "ClientToken": request.get("ClientToken", ""),
             "LaunchTime": instance.launched_at,
             "State": _state(instance),

@@ -13,9 +13,12 @@ from .common import clash, invalid, new_id, requested_tags, tag_list
 class Launching:
     def __init__(self):
         self.instance_profiles = {"trainer"}
-        # The documentation leaves both open, so a test can have either.
+        # The documentation leaves these three open, so a test can have either.
         self.replay_of_terminated_fails = False
         self.efa_only_keeps_public_address = False
+        self.equal_launch_indexes = False
+        self.is_on_free_plan = False
+        self.are_placement_groups_full = False  # Those that have a machine already.
         self._tokens = {}
 
     def add_instance(self, tags, stranger=True, **params):
@@ -73,6 +76,11 @@ class Launching:
             "root_device": image["RootDeviceName"],
         }
         self.stop_if_dry(call)
+        if self.is_on_free_plan and not facts["FreeTierEligible"]:
+            raise clash("The specified instance type is not eligible for Free Tier.")
+        group = details["placement"]
+        if self.are_placement_groups_full and group and self.members(call.region, group):
+            raise self.error("capacity")
         shutdown = params.get("InstanceInitiatedShutdownBehavior", "stop")
         common = {
             "image": image["contents"],
@@ -143,7 +151,8 @@ class Launching:
         prefix = f"arn:aws:iam::{ACCOUNT}:instance-profile/"
         arn = given.get("Arn") or prefix + given["Name"]
         if len(given) > 1 or arn not in {prefix + name for name in self.instance_profiles}:
-            raise invalid(f"Value ({arn}) for parameter iamInstanceProfile is invalid.")
+            problem = f"Value ({arn}) for parameter iamInstanceProfile.name is invalid."
+            raise invalid(f"{problem} Invalid IAM Instance Profile name")
         return {"Arn": arn, "Id": "AIPATEST"}
 
     def _reservation(self, call, type, zone, market):

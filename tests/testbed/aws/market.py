@@ -9,7 +9,8 @@ from .common import filtered, invalid
 
 _WITHOUT_GPU = ("t3.micro", "t3.medium", "m5.large", "c5.large", "c5n.18xlarge")
 _QUOTAS = {
-    "L-7212CCBC": ("p5.48xlarge", "spot", "All P Spot Instance Requests"),
+    "L-7212CCBC": ("p4d.24xlarge", "spot", "All P4, P3 and P2 Spot Instance Requests"),
+    "L-C4BD4855": ("p5.48xlarge", "spot", "All P5 Spot Instance Requests"),
     "L-3819A6DF": ("g6.xlarge", "spot", "All G and VT Spot Instance Requests"),
     "L-34B43A08": ("m5.large", "spot", "All Standard Spot Instance Requests"),
     "L-417A185B": ("p5.48xlarge", "on-demand", "Running On-Demand P instances"),
@@ -44,8 +45,9 @@ def instance_types():
             vcpus = facts["VCpuInfo"]["DefaultVCpus"]
             price = facts.get("GpuInfo", {}).get("TotalGpuMemoryInMiB", 0) / 25000 + vcpus / 50
             quota = name[0] if name[0] in "pg" else "standard"
+            spot_quota = "p5" if name.startswith("p5") else ""
             yield InstanceType(
-                name, gpu["Count"], gpu["Name"], vcpus, round(price, 2), quota, facts
+                name, gpu["Count"], gpu["Name"], vcpus, round(price, 2), quota, facts, spot_quota
             )
 
 

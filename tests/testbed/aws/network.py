@@ -20,7 +20,7 @@ _SUBNET_FILTERS = {
 
 
 class Network:
-    PLAIN_MOTO = ("DescribeRouteTables", "ImportKeyPair", "DescribeKeyPairs", "DeleteKeyPair")
+    PLAIN_MOTO = ("ImportKeyPair", "DescribeKeyPairs", "DeleteKeyPair")
 
     def __init__(self):
         self.private_subnets = set()
@@ -96,6 +96,21 @@ class Network:
         rows = [self.subnet(call.region, id) for id in ids]
         return {"Subnets": filtered(rows, call.params, _SUBNET_FILTERS)}
 
+    def api_describe_route_tables(self, call):
+        """The main table leads to the internet gateway, and each private subnet's to a NAT."""
+        subnets = self.subnets(call.region)
+        vpc = next(iter(subnets.values()))["VpcId"]
+        tables = [({"Main": True}, {"GatewayId": "igw-0"})]
+        for id in self.private_subnets & subnets.keys():
+            tables.append(({"Main": False, "SubnetId": id}, {"NatGatewayId": "nat-0"}))
+        local = {"DestinationCidrBlock": "172.31.0.0/16", "GatewayId": "local", "State": "active"}
+        default = {"DestinationCidrBlock": "0.0.0.0/0", "State": "active"}
+        rows = [
+            {"VpcId": vpc, "Associations": [association], "Routes": [local, default | target]}
+            for association, target in tables
+        ]
+        return {"RouteTables": filtered(rows, call.params, {"vpc-id": "VpcId"})}
+
     def api_describe_security_groups(self, call):
         if "GroupNames" in call.params:
             return self._moto(call.region, call.action, **call.params)
@@ -137,6 +152,18 @@ class Network:
         return self.change_groups(call)
 
     api_revoke_security_group_egress = api_revoke_security_group_ingress
+
+    def api_modify_network_interface_attribute(self, call):
+        """The groups that are named replace the interface's own."""
+        id = call.params["NetworkInterfaceId"]
+        if not (interface := self.interfaces.get(id)):
+            raise Refusal("InvalidNetworkInterfaceID.NotFound", f"'{id}' does not exist")
+        groups = [self.group(call.region, each) for each in call.params["Groups"]]
+        interface["Groups"] = [{key: g[key] for key in ("GroupId", "GroupName")} for g in groups]
+        instance = self.instances[interface["instance"]]
+        if interface is instance.details["interfaces"][0]:
+            instance.groups = call.params["Groups"]
+        self.update_network()
 
     def change_groups(self, call):
         result = self._moto(call.region, call.action, **call.params)

@@ -14,6 +14,7 @@ class SimulatedCloud(Service, Catalog, Fleet):
     small: ClassVar[str]  # A type with one GPU.
     large: ClassVar[str]  # A type with eight.
     LAUNCH, LIST, TERMINATE = "RunInstances", "DescribeInstances", "TerminateInstances"
+    HOLD_QUOTA = ("pending", "running")  # The states in which an instance counts against it.
 
     def __init__(self, bed, regions, types, boot=True):
         Service.__init__(self)
@@ -62,12 +63,12 @@ class SimulatedCloud(Service, Catalog, Fleet):
         return self.bugs + [f"{h.name}: {line}" for h in hosts for line in h.complaints()]
 
     def vcpus_in_use(self, type, region, market):
-        family = self.types[type].quota
+        family = self.types[type].family(market)
         return sum(
             self.types[i.type].vcpus
             for i in self.instances.values()
-            if (i.region, i.market, self.types[i.type].quota) == (region, market, family)
-            and i.state in ("pending", "running")
+            if (i.region, i.market, self.types[i.type].family(market)) == (region, market, family)
+            and i.state in self.HOLD_QUOTA
         )
 
     def check_launch(self, type, zone, market, count, max_price=None):

@@ -12,6 +12,10 @@ class InstanceType:
     price: float  # On demand, an hour, in the first region.
     quota: str = "gpu"  # Types with the same word share a quota.
     facts: dict = field(default_factory=dict, repr=False)  # Whatever else the API says of it.
+    spot_quota: str = ""  # If another word holds for spot machines.
+
+    def family(self, market):
+        return (market == "spot" and self.spot_quota) or self.quota
 
 
 class Catalog:
@@ -71,12 +75,13 @@ class Catalog:
 
     def set_quota(self, vcpus, region=None, type=None, market=None):
         """With `type`, for all types that share its quota."""
-        family = type and self.types[type].quota
-        self._quotas.append(({"region": region, "family": family, "market": market}, vcpus))
+        for each in [market] if market else ["spot", "on-demand"]:
+            family = type and self.types[type].family(each)
+            self._quotas.append(({"region": region, "family": family, "market": each}, vcpus))
 
     def _latest(self, rules, usual, type, zone, market):
         here = {"region": self.region_of(zone), "zone": zone, "type": type, "market": market}
-        here["family"] = self.types[type].quota
+        here["family"] = self.types[type].family(market)
         for where, value in reversed(rules):
             if all(wanted in (None, here[key]) for key, wanted in where.items()):
                 return value

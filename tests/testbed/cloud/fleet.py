@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ..bed import _ip
@@ -55,9 +56,11 @@ class Fleet:
         self.instances = {}
         self.boot = boot  # Without hosts, instances only change state.
         self.programs = {}  # Added to every image: {"nvidia-smi": script}.
+        self.driver_files = None  # See gpus.install.
         # Seconds: while pending; from running until sshd listens; while stopping or terminating.
         self.boot_delay = self.sshd_delay = self.shutdown_delay = 0
         self.reuse_addresses = False
+        self.console_of = lambda instance: ""  # What it has written to its serial console.
         self._changed = threading.Condition(self.lock)
         self._workers, self._timers, self._deaths = {}, [], []
         self._addresses = (str(a) for a in ipaddress.ip_network(PUBLIC_RANGE).hosts())
@@ -82,9 +85,10 @@ class Fleet:
         """Instances launched from now on are missing from that many listings of their region."""
         self._lag = listings
 
-    def die_while_starting(self, launches=1, zone=None):
+    def die_while_starting(self, launches=1, zone=None, reason="failed"):
         """The last instance of each of the next launches is accepted, but never runs."""
         self._deaths += [zone] * launches
+        self._death_reason = reason
 
     def notice(self, instance, seconds):
         instance.metadata.ends_at = math.ceil(time.time() + seconds)
@@ -95,6 +99,16 @@ class Fleet:
         if instance.host:
             instance.host.freeze()
         self.terminate(instance, "reclaimed")
+
+    @contextmanager
+    def vpn(self):
+        """Give the laptop a route to the private addresses. Security groups still apply."""
+        blocks = ("172.31.0.0/16", "10.128.0.0/16")
+        _ip(*(f"route add {block} dev br0 src {LAPTOP}" for block in blocks))
+        try:
+            yield
+        finally:
+            _ip(*(f"route delete {block}" for block in blocks))
 
     def reboot(self, instance):
         self._queue(instance, self._reboot)
@@ -179,6 +193,8 @@ class Fleet:
                 getattr(self, instance.on_shutdown)(instance, "shutdown")
 
         image = replace(instance.image, programs=instance.image.programs | self.programs)
+        if self.driver_files:
+            image = replace(image, driver=self.driver_files(self.types[instance.type]))
         given = (instance.metadata, instance.user_data, instance.keys)
         return CloudHost(self.bed, instance.private_ip, image, *given, halted)
 
@@ -234,7 +250,7 @@ class Fleet:
 
     def _die(self, instance):
         if self._stays(instance, "pending", "boot_delay"):
-            self.terminate(instance, "failed")
+            self.terminate(instance, self._death_reason)
 
     def _reboot(self, instance):
         if instance.host and instance.state == "running":

@@ -182,7 +182,7 @@ def _firewall(private, public, rules):
         table ip cloud {{
             chain edge {{
                 type filter hook prerouting priority -300
-                ip saddr {LAPTOP} {f"ip daddr != {public}" if public else ""} drop
+                ip saddr {LAPTOP} ip daddr != {{ {private}, {public or private} }} drop
             }}
             chain inward {{
                 type nat hook prerouting priority -100

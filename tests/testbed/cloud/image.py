@@ -8,7 +8,9 @@ import venv
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..bed import UID
+from speedups import add_quick_torch_import
+
+from ..bed import KEY_EXCHANGE, UID
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -22,6 +24,7 @@ class Image:
     user: str = "ubuntu"
     pytorch: bool = False  # A virtual environment with torch, at /opt/pytorch.
     programs: dict = field(default_factory=dict)  # Scripts for /usr/bin, such as an nvidia-smi.
+    driver: dict = field(default_factory=dict)  # The GPU driver's files, in /etc and /usr.
 
     @property
     def home(self):
@@ -52,6 +55,9 @@ def install(image, folder, name, environment):
     for path, text in _settings(image, name, environment).items():
         _write(changes / "etc" / path, text, 0o440 if path in ("sudoers", "shadow") else 0o644)
     _install_stand_ins(changes / "usr")
+    for path, content in image.driver.items():
+        _write(changes / path, "", 0o755)
+        (changes / path).write_bytes(content)
     for program, text in image.programs.items():
         _write(changes / "usr/bin" / program, text, 0o755)
     if image.pytorch:
@@ -75,7 +81,7 @@ def _settings(image, name, environment):
         "pam.d/sudo": "auth required pam_permit.so\naccount required pam_permit.so\n"
         "session required pam_env.so readenv=1 user_readenv=0\n",
         "ssh/sshd_config": "Include /etc/ssh/sshd_config.d/*.conf\nUsePAM no\nPrintMotd no\n"
-        "PasswordAuthentication no\nSubsystem sftp internal-sftp\n"
+        f"PasswordAuthentication no\nSubsystem sftp internal-sftp\n{KEY_EXCHANGE}\n"
         f"SetEnv {' '.join(f'{key}={value}' for key, value in variables.items())}\n",
     }
 
@@ -93,7 +99,9 @@ def _install_pytorch(prefix):
     python = Path(sys.base_prefix, "bin", version)
     _write(prefix / "pyvenv.cfg", f"home = {python.parent}\ninclude-system-site-packages = false\n")
     # A bare path brings the packages, but not the hook through which tests import gpulaunch.
-    _write(prefix / f"lib/{version}/site-packages/torch.pth", sysconfig.get_path("purelib"))
+    packages = prefix / f"lib/{version}/site-packages"
+    _write(packages / "torch.pth", sysconfig.get_path("purelib"))
+    add_quick_torch_import(packages)
     activate = (Path(venv.__file__).parent / "scripts/common/activate").read_text()
     for key, value in {"DIR": "/opt/pytorch", "BIN_NAME": "bin", "PROMPT": "pytorch"}.items():
         activate = activate.replace(f"__VENV_{key}__", value)

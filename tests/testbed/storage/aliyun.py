@@ -11,10 +11,12 @@ class AliyunWithStorage(Disks, SimulatedAliyun):
     NETWORK_MODEL = "Alibaba Cloud Elastic Block Storage"
     CREATE_DISK, ATTACH_DISK = "CreateDisk", "AttachDisk"
 
-    def __init__(self, bed):
-        super().__init__(bed)
+    def __init__(self, bed, boot=True):
+        super().__init__(bed, boot)
         self.set_up_disks()
         self.disks, self.targets = {}, {}
+        self.has_nas = True  # An account has to turn it on.
+        self.zones_without_nas = set()
         self.actions = self.actions | {
             "ecs:CreateDisk": self._create_disk,
             "ecs:DescribeDisks": self._describe_disks,
@@ -62,6 +64,7 @@ class AliyunWithStorage(Disks, SimulatedAliyun):
             "ZoneId": p["ZoneId"],
             "Size": size,
             "Status": "Creating",
+            "Encrypted": p.flag("Encrypted"),
             "InstanceId": "",
             "SourceSnapshotId": p["SnapshotId"],
             "SerialNumber": self.serial_of(id),
@@ -94,12 +97,14 @@ class AliyunWithStorage(Disks, SimulatedAliyun):
 
     def _create_file_system(self, region, p):
         require(p["ProtocolType"] == "NFS" and p["StorageType"], "InvalidParameter")
+        require(p.get("ZoneId") not in self.zones_without_nas, "InvalidAZone.NotFound", status=404)
         id = wire.new_id("fs")[3:]
         facts = {"FileSystemId": id, "Status": "Pending", "MeteredSize": 0, "RegionId": region.name}
         self.file_systems[id] = {**p, **facts, "CreateTime": wire.time_text(time.time())}
         return {"FileSystemId": id}
 
     def _describe_file_systems(self, region, p):
+        require(self.has_nas, "User.Disabled", "The account has not opened the service.", 403)
         found = [s for s in self.file_systems.values() if s["RegionId"] == region.name]
         return wire.page(p, _ripen(found, "Pending", "Running"), "FileSystems", "FileSystem")
 

@@ -20,6 +20,7 @@ class S3:
     def __init__(self, bed, weed):
         self.address = "10.77.0.253"
         self.endpoint = f"http://{self.address}:{_PORT}"
+        self.side = (_SIDE, _PORT)  # For the test's own calls.
         self._folder = bed.folder / "s3"
         self._weed = weed
 

@@ -33,6 +33,8 @@ _TRAINING_PER_SAVING = 20
 
 @dataclass
 class Progress:
+    """How far a script's elastic functions have come."""
+
     commits: int = 0
     begun: int = 0
     """The calls of elastic functions so far."""
@@ -43,6 +45,8 @@ class Progress:
 
 
 class Ledger:
+    """Keeps a script's committed states in memory, and in files for the next attempt."""
+
     def __init__(self) -> None:
         self.progress = Progress()
         self.lock = threading.RLock()

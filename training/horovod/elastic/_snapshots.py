@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 class Snapshot(TypedDict):
+    """An elastic state as it was at a commit."""
+
     objects: dict[str, Any]
     """State dicts, copied."""
     values: dict[str, Any]

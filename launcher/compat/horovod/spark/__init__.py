@@ -34,7 +34,7 @@ def run(
     have no effect, and nor has `start_timeout`: nothing waits for a free slot.
     """
     # Imported late, because workers import this module and need none of the launcher.
-    from ....calls.parcel import Call
+    from ....calls.payload import Call
     from ... import _runners
 
     _check(num_proc=num_proc)
@@ -62,7 +62,7 @@ def run_elastic(
     max_np: int | None = None,
 ) -> list[Any]:
     """Like `run`, but on a job it goes on with as few as `min_num_proc` if it loses machines."""
-    from ....calls.parcel import Call
+    from ....calls.payload import Call
     from ... import _runners
 
     fewest, size = min_num_proc or min_np, num_proc or max_num_proc or max_np
@@ -81,6 +81,7 @@ def _check(**counts: object) -> None:
 
 
 def _show(out: IO[str] | None, with_time: bool, source: str, lines: Sequence[str]) -> None:
-    out, stamp = out or sys.stdout, f"{time.ctime()} " * with_time
+    out = out or sys.stdout
+    stamp = f"{time.ctime()} " if with_time else ""
     out.write("".join(f"{stamp}[{source}] {line}\n" for line in lines))
     out.flush()

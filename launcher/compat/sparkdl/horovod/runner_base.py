@@ -33,7 +33,7 @@ class HorovodRunner:
     def run(self, main, **kwargs):  # type: ignore[no-untyped-def]
         """Call `main(**kwargs)` on every process, and return rank 0's result."""
         # Imported late, because workers import this module and need none of the launcher.
-        from ....calls.parcel import Call
+        from ....calls.payload import Call
         from ... import _runners
         from ..._session import session
 
@@ -44,7 +44,7 @@ class HorovodRunner:
         return _runners.call(wanted, abs(np) or None, self._show, env, is_local=np < 0)[0]
 
     def _show(self, source: str, lines: Sequence[str]) -> None:
-        from ....cluster.lines import printable
+        from ....lines import printable
 
         shows_all = self.num_processor < 0 or self.driver_log_verbosity == "all"
         for line in lines:
@@ -65,7 +65,7 @@ def _message_in(line: str) -> str | None:
 
 
 def _call_in_process(main: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-    from ....calls.here import free_port
+    from ..._local_call import free_port
 
     _aliases.install()
     ours = _ALONE | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -19,6 +19,7 @@ _KEYS |= {"ssh_deletekeys", "ssh_genkeytypes", "ssh_quiet_keygen"}
 _FILE_KEYS = {"path", "content", "permissions", "encoding", "owner", "append"}
 _ZIPPED = ("gz+b64", "gz+base64", "gzip+b64", "gzip+base64")
 _STATE = Path("/var/lib/cloud/instance")
+_BOOT_UNIT = "/usr/bin/boot-unit"  # Stands for an image's own services, which runcmd waits for.
 _NO_ROOT = (
     "no-port-forwarding,no-agent-forwarding,no-X11-forwarding,"
     "command=\"echo 'Please login as another user.';exit 142\" "
@@ -42,6 +43,8 @@ def before_sshd(host):
         _attempt(_authorize, config, host)
 
     def rest():
+        if os.path.exists(_BOOT_UNIT):
+            subprocess.run(_BOOT_UNIT)
         if first:
             _attempt(_run, "runcmd", config.get("runcmd"))
         if first and "script" in data:

@@ -34,6 +34,7 @@ class Units:
         self.environment = environment
         self.halting = False
         self._running = {}
+        self._starting = threading.Lock()
         self._sshd = None
 
     def start_sshd(self):
@@ -57,10 +58,11 @@ class Units:
         return name in self._running and self._running[name].is_alive()
 
     def start(self, name):
-        if _is_sshd(name) or self.is_active(name):
-            return
-        service = self._running[name] = _Service(self, name, _read(name))
-        service.start()
+        with self._starting:
+            if _is_sshd(name) or self.is_active(name):
+                return
+            service = self._running[name] = _Service(self, name, _read(name))
+            service.start()
         service.begun.wait()
         if service.setting("Type") == "oneshot":
             service.join()

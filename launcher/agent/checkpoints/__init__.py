@@ -1,0 +1,1 @@
+"""The machines' side of checkpoints: noticing, replicating, uploading and restoring."""

@@ -1,0 +1,1 @@
+"""Running commands: their runners, shell sessions, processes and logs."""

@@ -1,0 +1,1 @@
+"""A machine's files: reading, writing, mirroring and relaying them."""

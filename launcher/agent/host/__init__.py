@@ -1,0 +1,1 @@
+"""The machine itself: its health, disks and SSH keys, and wiping it."""

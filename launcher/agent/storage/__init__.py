@@ -1,0 +1,1 @@
+"""Getting data onto a machine, from a bucket or an archive."""

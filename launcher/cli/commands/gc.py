@@ -1,0 +1,84 @@
+"""gpulaunch gc"""
+
+from typing import Any
+
+import click
+
+from ...clouds import registry
+from ...clouds.account import Account, Resource
+from ...cluster import machines
+from ...errors import CloudError
+from ...formatting import count_text
+from ...runs import tolerant
+from .. import accounts, console, options
+
+
+@click.command()
+@accounts.cloud_option
+@click.option("--region", metavar="NAME,...", help="Where to look. [default: all]")
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@options.as_json
+@options.yes
+def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
+    """Find what your jobs have left in the clouds, and delete it.
+
+    That is addresses, disks and groups that no machine needs. Machines are only listed: `down`
+    releases them. Nothing is touched that lacks your gpulaunch tags.
+    """
+    found: list[tuple[Account, Resource]] = []
+    ended = []
+    for account, chosen in accounts.each(flags):
+        known = registry.rented_jobs((account.name,))
+        busy = set(filter(_may_be_busy, registry.job_names(account.name)))
+        search = accounts.search(account, chosen, flags)
+        found += [(account, left) for left in account.leftovers(search, busy)]
+        for name, count in sorted(search.jobs.items()):
+            size = f"{count_text(count, 'machine')} on {account.name}"
+            console.say(f"{name} has {size}; `gpulaunch down {name}` releases them.")
+        for job in known:
+            is_ours = job.account == search.account
+            was_searched = is_ours and search.instances.keys() >= set(job.regions)
+            if was_searched and job.job not in {*busy, *search.jobs}:
+                ended.append(job)
+    rows = [_json(account, resource) for account, resource in found]
+    if not dry_run:
+        if rows:
+            lines = [f"{_text(row)} on {row['cloud']}" for row in rows]
+            console.confirm("these are left over:", lines, "Delete them?", yes)
+        for row, (account, resource) in zip(rows, found, strict=True):
+            row["deleted"] = account.delete(resource)
+        for job in ended:
+            cloud = registry.get(job.cloud)
+            if not cloud.machines(job.job):
+                machines.close(cloud, job.job, job.job_id)
+    undeleted = "would be deleted" if dry_run else "still in use"
+    lines = [f"{_text(row)}: {'deleted' if row['deleted'] else undeleted}" for row in rows]
+    console.report(as_json, rows, "\n".join(lines) or "Nothing is left over.")
+    if not dry_run and any(row["bills"] and not row["deleted"] for row in rows):
+        raise CloudError("some leftovers still bill", "Run `gpulaunch gc` again in a few minutes.")
+
+
+def _may_be_busy(name: str) -> bool:
+    """Return whether a job may be about to get machines. With a damaged record, nobody knows."""
+    runs = tolerant.every_run(name)[-1:]
+    if damage := [*registry.damage(name), *filter(None, map(tolerant.damage, runs))]:
+        advice = f"What {name} has is left alone. To release it, run: gpulaunch down {name}"
+        console.warn("\n  ".join([*damage, advice]))
+    return bool(damage) or machines.is_changing(name) or tolerant.may_be_live(name)
+
+
+def _text(row: dict[str, Any]) -> str:
+    job = "" if row["job"] is None else f" of {row['job']}"
+    return f"{row['kind']} {row['id']}{job} in {row['region']}{' (billed)' if row['bills'] else ''}"
+
+
+def _json(account: Account, resource: Resource) -> dict[str, Any]:
+    return {
+        "cloud": account.name,
+        "region": resource.region,
+        "kind": resource.kind,
+        "id": resource.id,
+        "job": account.job_of(resource),
+        "bills": resource.bills,
+        "deleted": False,
+    }

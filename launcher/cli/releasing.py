@@ -1,0 +1,216 @@
+"""How `down` releases one job: as its records say, or else by its tags."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .. import state_dir
+from ..clouds import billing, registry
+from ..cluster import machines, mounts
+from ..cluster.connection import Connection
+from ..errors import CloudError, GpulaunchError, SupervisorStuck, UnreadableRecord
+from ..runs import handle, tolerant
+from ..runs.record import RunRecord, latest_run
+from ..spec.run import check_name
+from ..timeouts import stuck_seconds
+from . import accounts, console, still_billing
+
+if TYPE_CHECKING:
+    from ..clouds.registry import JobByTags
+
+# What says that the client is at fault, and not the cloud or a machine.
+_LOCAL_TROUBLE = (UnreadableRecord, SupervisorStuck, OSError)
+
+
+@dataclass
+class Release:
+    """One job's way through `down`."""
+
+    name: str
+    cloud: str | None
+    flags: Mapping[str, Any]  # --cloud and --region, as given.
+    yes: bool
+    forget: bool
+    _has_tried_cancelling: bool = False
+    _has_asked: bool = False
+
+    def run(self) -> bool:
+        """Release the job. Returns whether its records could be used.
+
+        If it raises, the error says what may still bill.
+        """
+        last = tolerant.last_run(check_name(self.name))
+        unreleased = last.spec.cloud if last and not last.is_over else None
+        with (
+            still_billing.on_failure(self.name, self.cloud or unreleased),
+            state_dir.impatient(stuck_seconds()),
+        ):
+            for note in tolerant.restore(self.name):
+                _warn(note)
+            job_damage = registry.damage(self.name)
+            run_damage = filter(None, map(tolerant.damage, tolerant.every_run(self.name)))
+            trouble = [*job_damage, *run_damage]
+            try:
+                state_dir.check_writable()
+                if not trouble:
+                    self._by_records()
+                    return True
+            except _LOCAL_TROUBLE as error:
+                trouble.append(str(error))
+            _warn("\n  ".join([*trouble, f"{self.name} is being released all the same."]))
+            self._without_records(bool(job_damage))
+            return False
+
+    def _by_records(self) -> None:
+        name, cloud = self.name, self.cloud
+        is_known = bool(machines.is_changing(name) or registry.begun(name) or machines.find(name))
+        if cloud in registry.ACCOUNTS or not (cloud or is_known or _ended_cleanly(name)):
+            self._search(is_known)
+        if not (is_known or registry.begun(name) or latest_run(name)):
+            machines.require(name, cloud)
+        with machines.going_down(name):
+            self._cancel()
+            if conns := machines.find(name, cloud):
+                self._release(conns)
+            for begun in registry.begun(name):  # With machines on their way, or only leftovers.
+                if cloud in (None, begun.name):
+                    begun.mark_released(name)
+                    machines.close(begun, name)
+
+    def _search(self, is_known: bool) -> None:
+        """Search by tags: the records may be lost, or the job may come from another client."""
+        last = latest_run(self.name)
+        unsearched = {last.spec.cloud: "it has no credentials here"} if last else {}
+        for account, chosen in accounts.each(self.flags, must=False):
+            try:
+                found = accounts.search(account, chosen, self.flags, self.name)
+                unsearched[account.name] = ", ".join(sorted(found.failures))
+            except UnreadableRecord:
+                raise
+            except GpulaunchError as error:
+                if self.cloud and not is_known:
+                    raise
+                unsearched[account.name] = str(error)
+                advice = still_billing.lines(self.name, account.name)
+                _warn("\n  ".join([f"{account.title} was not searched: {error}", *advice]))
+        if not last or is_known or registry.begun(self.name) or _ended_cleanly(self.name):
+            return
+        if not last.job_id or billing.is_archived(self.name, last.job_id):
+            return  # It never got machines, or they have been released since.
+        cloud = last.spec.cloud
+        if self.cloud in (None, cloud) and unsearched[cloud]:
+            raise CloudError(
+                f"{self.name} was not found, but not all of {cloud} was searched: "
+                f"{unsearched[cloud]}",
+                *([] if self.cloud or not last.is_over else still_billing.lines(self.name, cloud)),
+            )
+
+    def _cancel(self) -> None:
+        self._has_tried_cancelling = True
+        if run := tolerant.cancel_live(self.name):
+            report_cancelled(run)
+
+    def _release(self, conns: list[Connection]) -> None:
+        left = handle.left_behind(self.name, conns[0].machine.job_id)
+        self._ask("hold results that no run collected", left)
+        kept = mounts.lasting(conns[0])
+        forgotten = machines.release(conns, self.forget)
+        if kept:
+            _say(kept)
+        for conn in forgotten:
+            _warn(
+                f"{conn.machine.label} was not cleaned. It may keep the job's processes, "
+                f"its files and secrets in {conn.facts.folder}, and a key in authorized_keys."
+            )
+
+    def _ask(self, problem: str, results: list[str]) -> None:
+        if results and not self._has_asked:
+            problem = f"the machines of {self.name} {problem}:"
+            console.confirm(problem, console.abridged(results), "Delete them?", self.yes)
+            self._has_asked = True
+
+    def _without_records(self, is_job_damaged: bool) -> None:
+        name = self.name
+        if not self._has_tried_cancelling:
+            try:
+                self._cancel()
+            except (GpulaunchError, OSError) as error:
+                _warn(f"its run could not be ended and collected: {error}")
+
+        def ask(job_id: str | None) -> None:
+            doubts = tolerant.uncollected(name, job_id, is_job_damaged)
+            self._ask("may hold results that no run collected", doubts)
+
+        own = [each for each in registry.unrented(name) if self.cloud in (None, each.name)]
+        for cloud in own:
+            ask(cloud.job_id(name))
+            for warning in cloud.discard(name, self.forget):
+                _warn(warning)
+        clouds = [each.name for each in registry.begun(name) if self.cloud in (None, each.name)]
+        if self.cloud in registry.ACCOUNTS:
+            clouds = [self.cloud]
+        elif not (self.cloud or clouds or own or _ended_cleanly(name)):
+            clouds = [each for each in registry.ACCOUNTS if registry.account(each).is_configured()]
+        is_found = bool(own)
+        for job in (registry.by_tags(cloud, name) for cloud in clouds):
+            regions = accounts.named_regions(self.flags, job.cloud)
+            if job.find(partial(accounts.rental, self.flags, job.cloud), regions):
+                is_found = True
+                if job.machines():
+                    ask(job.job_id)
+                self._release_by_tags(job)
+            elif job.folder.exists():
+                is_found = True
+                self._give_up_on(job)
+        if not (is_found or tolerant.every_run(name)):
+            raise machines.no_such_job(name)
+
+    def _release_by_tags(self, job: "JobByTags") -> None:
+        kept = ""
+        with suppress(UnreadableRecord, OSError):
+            if found := job.machines():
+                kept = mounts.lasting(Connection(registry.get(job.cloud), found[0]))
+        job.release(tolerant.may_be_live(self.name) or machines.is_changing(self.name), _say)
+        if kept:
+            _say(kept)
+        try:
+            job.forget()
+        except OSError as error:
+            _warn(
+                f"the machines of {self.name} are gone, but {job.folder} stays: {error}\n"
+                f"  To remove it later, run again: gpulaunch down {self.name}"
+            )
+
+    def _give_up_on(self, job: "JobByTags") -> None:
+        if job.has_keys and not self.forget:
+            raise CloudError(
+                f"no machines of {self.name} were found on {job.cloud}, and its records no longer "
+                "say which account and owner it has",
+                "If it was made with other credentials or another GPULAUNCH_OWNER, use those.",
+                f"If not, it is gone: gpulaunch down {self.name} --forget, and then gpulaunch gc",
+            )
+        job.forget()
+
+
+def report_cancelled(run: RunRecord) -> None:
+    """Say how far the cancelling of a run got."""
+    if text := handle.unreached_text(run):
+        _warn(f"run {run.number} is no longer supervised, but {text}")
+    else:
+        _say(f"Run {run.number} {run.state}; results are in {run.output}.")
+
+
+def _ended_cleanly(name: str) -> bool:
+    last = tolerant.last_run(name)
+    return bool(last and (last.released or not registry.capabilities(last.spec.cloud).bills))
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # It may go to a file on the disk that is full.
+        console.say(text)
+
+
+def _warn(text: str) -> None:
+    _say(f"warning: {text}")

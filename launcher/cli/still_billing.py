@@ -1,0 +1,56 @@
+"""What `down`, `cancel` and `ls` say of money when they could not do all of their work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import click
+
+from .. import state_dir
+from ..clouds import registry
+from ..errors import GpulaunchError, NoSuchJob, UnreadableRecord, exit_status
+from ..formatting import count_text, money_text
+from . import console
+
+
+def lines(name: str, cloud: str | None = None) -> list[str]:
+    """Return what of a job may bill, its rate and the remedy, for each cloud that may have it.
+
+    Those are the clouds on which this computer knows it, and `cloud`.
+    """
+    found = []
+    for each in registry.ACCOUNTS:
+        is_known = (state_dir.home() / each / name).is_dir()
+        if is_known or each == cloud:
+            command = f"gpulaunch down {name}{'' if is_known else f' --cloud {each}'}"
+            found.append(f"{_what_bills(name, each)} To end that, run: {command}")
+    return found
+
+
+@contextmanager
+def on_failure(name: str, cloud: str | None = None) -> Iterator[None]:
+    """Add `lines` to the error of the block, or say them if it is interrupted."""
+    try:
+        yield
+    except (NoSuchJob, BrokenPipeError):
+        raise
+    except (GpulaunchError, OSError) as error:
+        if "To release all that is left" in str(error):  # The clean-up has said it all.
+            raise
+        told = GpulaunchError(str(error), *lines(name, cloud))
+        told.exit_status = exit_status(error)
+        raise told from None
+    except (KeyboardInterrupt, click.Abort):
+        for line in lines(name, cloud):
+            console.say(line)
+        raise
+
+
+def _what_bills(name: str, cloud: str) -> str:
+    job = None
+    with suppress(UnreadableRecord, OSError):
+        job = registry.rented_job(cloud, name)
+    count = sum(span.end is None for span in job.bill.spans) if job else 0
+    rate = job.bill.rate() if job and count else None
+    what = f"{count_text(count, 'machine')} of {name}" if count else f"What {name} has"
+    price = f"{money_text(rate, job.bill.currency)} an hour" if job and rate else "an unknown rate"
+    return f"{what} on {cloud} may still bill, at {price}."

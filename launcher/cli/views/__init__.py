@@ -1,0 +1,1 @@
+"""How plans and runs are shown on a terminal."""

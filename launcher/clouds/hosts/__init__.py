@@ -1,0 +1,1 @@
+"""The hosts cloud: the user's own machines, over the system's ssh."""

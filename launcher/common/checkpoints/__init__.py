@@ -1,0 +1,1 @@
+"""Checkpoint formats and rules on which the supervisor and the machines must agree."""

@@ -1,0 +1,1 @@
+"""Finding why a run failed or is stuck: health checks, stacks and root causes."""

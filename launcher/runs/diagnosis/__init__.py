@@ -1,1 +1,0 @@
-"""Why a run failed or is stuck, and whether its machines are fit to train."""

@@ -1,0 +1,67 @@
+"""From a plan to a supervised run: the one path for every way of starting one."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from .. import state_dir
+from ..cluster.connection import new_name
+from ..errors import UsageError
+from ..remote.selection import NO_SYNC_MARK
+from ..timeouts import hang_warning_seconds
+from . import limits, provenance
+from .handle import Run, refuse_if_live, spawn_supervisor
+from .planning import Plan, check_ready
+from .record import RunRecord
+from .resume import choose_checkpoint
+from .snapshot import Snapshot
+
+
+def submit(
+    plan: Plan,
+    *,
+    resume: bool | None = None,
+    ask_to_resume: Callable[[str], bool] | None = None,
+    approve: Callable[[Plan], None] | None = None,
+    keep: bool = False,
+    window: int = 0,
+    on_end: Callable[[], None] = lambda: None,
+) -> Run:
+    """Choose what the run resumes from, check it, and hand it to a new supervisor.
+
+    `approve` sees the final plan before anything is written or rented, and raises to refuse it.
+    The workers get the variables of the shell session `window`. `on_end` is the `Run`'s.
+    """
+    spec, resume_from = choose_checkpoint(plan.spec, resume, ask_to_resume)
+    plan = replace(plan, spec=spec, resume_from=resume_from)
+    check_ready(plan)
+    if approve:
+        approve(plan)
+    hang_warning_seconds()  # A bad value is refused before any machine is rented.
+    record = RunRecord(
+        name=spec.name,
+        number=plan.number,
+        spec=plan.shown,
+        output=str(plan.output),
+        directories=[machine.directory for machine in plan.machines],
+        workers=sum(len(machine.ranks) for machine in plan.machines),
+        token=new_name(),
+        keep=keep,
+        started=time.time(),
+        window=window,
+        resume_from=str(resume_from) if resume_from else None,
+    )
+    with state_dir.lock(f"run-{spec.name}"):
+        last = refuse_if_live(spec.name)
+        if last and last.number >= plan.number:
+            raise UsageError(f"another run of {spec.name} was started at the same time")
+        plan.output.mkdir(parents=True, exist_ok=True)
+        (plan.output / NO_SYNC_MARK).touch()
+        record.files.folder.mkdir(parents=True, exist_ok=True)
+        record.files.journal.touch()
+        Snapshot(record).take(plan.selection)
+        if plan.checkout and plan.checkout.is_dirty:
+            provenance.write_patch(plan.checkout, spec.secret, record.outputs.patch)
+        limits.begin(record, plan.is_new_job)
+        spawn_supervisor(record, is_first=True)
+    return Run(record, on_end)

@@ -1,0 +1,1 @@
+"""One attempt: starting the workers, watching them, and finding why they ended."""

@@ -1,0 +1,1 @@
+"""The supervisor's side of checkpoints: finding, backing up and restoring them."""

@@ -1,0 +1,1 @@
+"""Renting a run's machines, and noticing when one is lost."""

@@ -1,0 +1,1 @@
+"""Downloading or storing a run's results, and ending the run."""

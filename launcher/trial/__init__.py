@@ -1,0 +1,1 @@
+"""`doctor --trial`: a small real launch, which checks what no simulation can."""

@@ -1,7 +1,0 @@
-import pytest
-from recovery.drill import Drill
-
-
-@pytest.fixture
-def drill(cli):
-    return Drill(cli)
