@@ -77,6 +77,7 @@ class Job(TaskGroup):
         hang_timeout: float | str | None = None,
         stop_signal: str | None = None,
         backup_limit: int | str | None = None,
+        notify: str | Sequence[str] | None = None,
         max_time: float | str | None = None,
         max_cost: float | str | None = None,
         min_machines: int | None = None,

@@ -112,6 +112,7 @@ FORMS = {
     "login": matching(f"^{WORD}$"),
     "owner": TEXT | {"pattern": r"^[A-Za-z0-9_.@+=-]{1,64}$"},
     "download": {"type": "string", "pattern": "^(?:https?|file)://"},
+    "urls": several(text(r"(?:[A-Za-z][A-Za-z0-9]*://\S*\s*)+", "https://example.com/hook")),
     "mirror": {"type": "string", "pattern": "^https?://[!-~]+$"},
     "store": {"type": "string", "pattern": f"^(?:s3://|oss://|{any_case('none', 'off')}?$)"},
     "subfolder": FILLED | {"not": {"type": "string", "pattern": r"^(?:[/~]|\.\.(?:/|$))"}},

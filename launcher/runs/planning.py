@@ -18,6 +18,7 @@ from ..common import file_tree
 from ..common.protocol.storage import ARCHIVE_ENDINGS
 from ..errors import GpulaunchError, UsageError
 from ..formatting import size_text
+from ..notify import services
 from ..plan import build, needs
 from ..plan.build import MachinePlan
 from ..plan.facts import Facts
@@ -87,6 +88,7 @@ class Plan:
             "conda_env": self.spec.conda_env,
             "venv": self.spec.venv,
             "secrets": list(self.spec.secret),
+            "notify": list(self.shown.notify),
             "data": self.shown.data,
             "checkpoint_store": self.spec.checkpoint_store,
             "collect": list(self.spec.collect),
@@ -123,6 +125,7 @@ def plan(
     Workers start in `directories`, one for each machine, or else in the synced folder. Unless
     `online`, nothing is asked of a cloud or a host, and placeholders stand for their answers.
     """
+    services.check(spec.notify)
     seen, is_new_job = preview(spec.cloud, spec.name, machines.request_for(spec), online)
     spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
     if online:

@@ -74,7 +74,7 @@ def checkout_of(selection: Selection) -> Checkout | None:
 
 
 def write_patch(checkout: Checkout, secrets: Sequence[str], target: Path) -> None:
-    """Write the uncommitted changes for `git apply`, with the values of `secrets` masked."""
+    """Write the uncommitted changes for `git apply`, with these `secrets` masked."""
     heading = [f"Uncommitted changes on top of {checkout.commit}"]
     patches = []
     for number, name in enumerate([*checkout.changed, *checkout.untracked]):
@@ -94,8 +94,7 @@ def write_patch(checkout: Checkout, secrets: Sequence[str], target: Path) -> Non
         if reason:
             heading.append(f"Left out ({reason}): {name!r}")
     text = os.fsencode("\n".join([*heading, "", ""])) + b"".join(patches)
-    values = [os.environ.get(name, "") for name in secrets]
-    values += (value for _, value in masking.likely_secrets())
+    values = [*secrets, *(value for _, value in masking.likely_secrets())]
     write_private(str(target), masking.mask(text, masking.forms_of(values)))
 
 

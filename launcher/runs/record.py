@@ -75,6 +75,13 @@ class Risk(TypedDict):
     since: float
 
 
+class Hang(TypedDict):
+    """The finding that the workers make no progress."""
+
+    text: str
+    time: float
+
+
 class Copy(TypedDict):
     """The newest generation that one place has all of."""
 
@@ -150,6 +157,9 @@ class RunRecord:
     incidents: Sequence[Incident] = field(default_factory=list)
     risks: Mapping[str, Risk] = field(default_factory=dict)  # By kind.
     copies: Mapping[str, Copy] = field(default_factory=dict)  # By place.
+    last_hang: Hang | None = None
+    # By the index of a URL of --notify: the ids of the notifications that it has taken.
+    notified: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -266,6 +276,16 @@ class RunRecord:
         with _lock:
             if kind in self.risks:
                 self._commit(risks={key: risk for key, risk in self.risks.items() if key != kind})
+
+    def note_hang(self, text: str) -> None:
+        """Save that the workers hang."""
+        self._commit(last_hang=Hang(text=text, time=time.time()))
+
+    def note_notified(self, recipient: int, ids: Sequence[str]) -> None:
+        """Save that the URL with this index has taken these notifications."""
+        with _lock:
+            key = str(recipient)
+            self._commit(notified={**self.notified, key: [*self.notified.get(key, ()), *ids]})
 
     # The timeline
 
@@ -463,6 +483,8 @@ class RunFiles:
         self.model = self.folder / "model.json"  # The machine that replacements are made like.
         self.snapshot = self.folder / "snapshot"
         self.key = self.folder / "peers.pem"
+        self.notify_urls = self.folder / "notify.json"  # Secret, and removed after the run.
+        self.notify_lock = self.folder / "notify.lock"
         self.gpus = self.folder / "gpus.json"  # How busy they were a moment ago.
         self.cancel = self.folder / "cancel"
         self.may_save = self.folder / "may-save"  # While it exists, a cancel lets a save finish.

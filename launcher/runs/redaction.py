@@ -6,15 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..common.masking import SHORTEST_SECRET
+from ..notify.services import label
 from ..spec.run import RunSpec
 from ..spec.storage import WEB
 
 
 def redacted(spec: RunSpec) -> RunSpec:
-    """Return the spec with a mark in place of each value that its secrets have in this process."""
+    """Return the spec with a mark in place of each value that its secrets have in this process.
+
+    Of each URL of --notify, only its label is left.
+    """
     values = {name: os.environ.get(name, "") for name in spec.secret}
     marks = {value: _mark(name) for name, value in values.items() if len(value) >= SHORTEST_SECRET}
-    return _rewritten(spec, lambda text: _swap(text, marks))
+    shown = _rewritten(spec, lambda text: _swap(text, marks))
+    return replace(shown, notify=tuple(map(label, spec.notify)))
 
 
 def restored(spec: RunSpec, secrets: Mapping[str, str]) -> RunSpec:

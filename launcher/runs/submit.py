@@ -1,11 +1,13 @@
 """From a plan to a supervised run: the one path for every way of starting one."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from .. import state_dir
 from ..cluster.connection import new_name
+from ..common.state_files import save_json
 from ..errors import UsageError
 from ..remote.selection import NO_SYNC_MARK
 from ..timeouts import hang_warning_seconds
@@ -59,9 +61,12 @@ def submit(
         (plan.output / NO_SYNC_MARK).touch()
         record.files.folder.mkdir(parents=True, exist_ok=True)
         record.files.journal.touch()
+        if spec.notify:
+            save_json(str(record.files.notify_urls), spec.notify)
         Snapshot(record).take(plan.selection)
         if plan.checkout and plan.checkout.is_dirty:
-            provenance.write_patch(plan.checkout, spec.secret, record.outputs.patch)
+            secrets = [*(os.environ[name] for name in spec.secret), *spec.notify]
+            provenance.write_patch(plan.checkout, secrets, record.outputs.patch)
         limits.begin(record, plan.is_new_job)
         spawn_supervisor(record, is_first=True)
     return Run(record, on_end)

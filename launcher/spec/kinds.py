@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from ..errors import UsageError
 from . import command, conda, hosts, storage, units
@@ -263,6 +264,21 @@ def _secrets(value: Value) -> list[str]:
     return [variable_name(item, item.text()) for item in value.items()]
 
 
+def _notify_urls(value: Value) -> list[str]:
+    # No message here repeats what was written, since it is a secret.
+    urls = [url for item in value.items() for url in item.text().split() or [""]]
+    try:
+        are_sound = all(re.match(r"[A-Za-z][A-Za-z0-9]*://", url) and urlsplit(url) for url in urls)
+    except ValueError:
+        are_sound = False
+    if not are_sound:
+        raise value.error(
+            "expected a URL with no spaces in it",
+            "Give a webhook's https:// address, or a URL in Apprise's form, such as mailto://.",
+        )
+    return urls
+
+
 SWITCH = Kind("switch", _of_text(units.switch))
 COUNT = Kind("count", _of_text(units.whole, least=0), "N")
 MACHINE_COUNT = Kind("machines", _of_text(_machines), "N")
@@ -307,4 +323,5 @@ ARGUMENTS = Kind("script", _arguments, "TEXT")
 SHELL_TEXT = Kind("script", _shell_text, "COMMANDS")
 VARIABLES = Kind("env", _variables, "NAME=VALUE", adds_up=True)
 TAGS = Kind("tags", _tags, "KEY=VALUE", adds_up=True)
+NOTIFY_URLS = Kind("urls", _notify_urls, "URL", adds_up=True)
 SECRETS = Kind("variables", _secrets, "NAME", adds_up=True)

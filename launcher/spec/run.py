@@ -117,6 +117,8 @@ class RunSpec:
         help="Send TERM, INT, HUP, USR1 or USR2 along with the stop file.")
     backup_limit: int = setting(10**9, kinds.SIZE, RECOVERY,
         help="Also copy checkpoints up to this size here. [default: {default}]")
+    notify: tuple[str, ...] = setting((), kinds.NOTIFY_URLS, RECOVERY,  # Records have only labels.
+        help="Tell this webhook, chat or mail URL what happens to the run. Repeatable.")
     # fmt: on
 
     rental: Rental = field(default_factory=Rental)

@@ -33,7 +33,7 @@ _RIVALS = (
     ("jump_host", "proxy_command"),
     ("zone", "region"),
 )
-_FROM_VARIABLES = ("cloud", "region", "zone", "owner", "allow_missing_gpus")
+_FROM_VARIABLES = ("cloud", "region", "zone", "owner", "allow_missing_gpus", "notify")
 
 Settings = dict[str, Any]
 

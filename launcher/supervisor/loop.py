@@ -36,6 +36,7 @@ from .executor import ActionExecutor
 from .folders import FolderKeeper
 from .machines.liveness import LivenessMonitor
 from .machines.provision import CLOUD_RISK, Provisioner
+from .notifications.notifier import Notifier, send_the_rest
 from .policy import events
 from .policy.decide import decide
 from .results.finish import Finisher
@@ -57,6 +58,7 @@ class Supervisor:
             ctx, self._provisioner, self._liveness, backup, self._finisher
         )
         self._folders = FolderKeeper(ctx, on_new_output=backup.want)
+        self._notifier = Notifier(ctx)
         self._deadline: limits.Times | None = None
 
     def supervise(self, is_first: bool, is_restart: bool = False) -> None:
@@ -66,9 +68,12 @@ class Supervisor:
         """
         disk = self._ctx.disk
         self._folders.start()
+        self._notifier.start()
         self._supervise(is_first, is_restart)
+        self._notifier.stop()
         disk.wait(disk.home, should_stop=lambda: self._ctx.record.is_saved)
         disk.catch_up()
+        send_the_rest(self._ctx.record)
         if self._ctx.record.is_over:
             cancelling.tidy_output(self._ctx.record)
 

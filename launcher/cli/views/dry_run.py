@@ -37,6 +37,8 @@ def plan_text(plan: Plan, opening: list[str]) -> str:
         facts.append("Get uv if there is none, and make its environment, unless unchanged.")
     if spec.secret:
         facts.append(f"Pass as secrets: {', '.join(spec.secret)}.")
+    if spec.notify:
+        facts.append(f"Notify {', '.join(spec.notify)} of what happens.")
     is_downloaded = not (spec.checkpoint_store or spec.rental.shared_fs)
     folders = "logs, checkpoints, outputs" if is_downloaded else "logs, outputs"
     results = ", ".join([folders, *spec.collect])

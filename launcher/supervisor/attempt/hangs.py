@@ -91,6 +91,7 @@ class HangMonitor:
             return
         opening = f"the workers have made no progress for {duration_text(self._limit)}"
         cause = stacks.hang(found, opening)
+        self._ctx.record.note_hang(cause.for_job(self._ctx.record.name).text())
         if self._ctx.spec.hang_timeout:
             self.hang = replace(cause, notes=[*cause.notes, "--hang-timeout stopped the workers."])
             return

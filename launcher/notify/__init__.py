@@ -1,0 +1,1 @@
+"""Sending notifications to the URLs of --notify, which are secrets."""

@@ -1,0 +1,1 @@
+"""Telling the URLs of --notify what happens to a run."""
