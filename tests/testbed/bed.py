@@ -22,8 +22,6 @@ from support import find
 
 LAPTOP = "10.77.0.254"
 USER, UID = "ubuntu", 1000
-# Not OpenSSH's first choice, sntrup761, which takes three quarters of a login's processor time.
-KEY_EXCHANGE = "KexAlgorithms -sntrup761*"
 
 _NEW_NETWORK = 0x40000000
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -149,7 +147,7 @@ class Host:
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
             "sshd_config": f"Port {port}\nHostKey /run/host/key\nPidFile none\nUsePAM no\n"
             "PasswordAuthentication no\nPrintMotd no\nSubsystem sftp internal-sftp\n"
-            f"SetEnv AWS_EC2_METADATA_DISABLED=true LC_GPULAUNCH_TESTS=1\n{KEY_EXCHANGE}\n",
+            f"SetEnv AWS_EC2_METADATA_DISABLED=true LC_GPULAUNCH_TESTS=1\n{key_exchange()}\n",
         }.items():
             (etc / name).write_text(text)
 
@@ -234,6 +232,14 @@ class Host:
         """The command lines of the user's processes, apart from sshd's."""
         lines = self.root(f"ps -u {self.uid} -ww -o args= || true").splitlines()
         return [line for line in lines if not line.startswith("sshd")]
+
+
+def key_exchange():
+    """The line of sshd_config that spares tests sntrup761, three quarters of a login's work.
+
+    Benchmarks keep it, since it is OpenSSH's first choice and so is what users wait for.
+    """
+    return "KexAlgorithms -sntrup761*" if "LC_GPULAUNCH_TESTS" in os.environ else ""
 
 
 def new_key(path):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from speedups import add_quick_torch_import
 
-from ..bed import KEY_EXCHANGE, UID
+from ..bed import UID, key_exchange
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -81,7 +81,7 @@ def _settings(image, name, environment):
         "pam.d/sudo": "auth required pam_permit.so\naccount required pam_permit.so\n"
         "session required pam_env.so readenv=1 user_readenv=0\n",
         "ssh/sshd_config": "Include /etc/ssh/sshd_config.d/*.conf\nUsePAM no\nPrintMotd no\n"
-        f"PasswordAuthentication no\nSubsystem sftp internal-sftp\n{KEY_EXCHANGE}\n"
+        f"PasswordAuthentication no\nSubsystem sftp internal-sftp\n{key_exchange()}\n"
         f"SetEnv {' '.join(f'{key}={value}' for key, value in variables.items())}\n",
     }
 
