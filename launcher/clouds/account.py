@@ -13,7 +13,6 @@ from ..spec.rental import Rental
 from ..spec.run import is_name
 from .billing import Bill
 from .rented import limits, offers, release_marker, requirements, ssh_ranges, tags
-from .rented.access import Pair, Secrets
 from .rented.ledger import Ledger
 from .rented.offers import ALL_REGIONS, Market
 from .rented.service import (
@@ -127,11 +126,7 @@ class Account:
                     "prices", None, "they cannot be read, so --max-cost needs --max-price"
                 )
             subject = "permissions"
-            ledger = Ledger(self.name, "doctor", "trial", owner, Bill("", "", ""))
-            secrets = Secrets("none", Pair("none", "none"), "none")
-            order = requirements.order(
-                self._service, ledger, template, offer, range(count), None, secrets
-            )
+            order = requirements.sample_order(self._service, found, count)
             yield from self._service.diagnose(order)
         except GpulaunchError as error:
             yield Finding(subject, False, str(error))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .inventory import InventoryCloud
     from .rented.cloud import RentedCloud
     from .rented.service import Service
+    from .roles import OwnerRoles
     from .trial import TrialCloud as TrialCloud
 
 DEFAULT = "local"
@@ -49,6 +50,13 @@ def account(name: str) -> "Account":
     from .account import Account
 
     return Account(service(name))
+
+
+def roles(name: str) -> "OwnerRoles":
+    """Return the user's roles at one of the clouds in `ACCOUNTS`."""
+    from .roles import OwnerRoles
+
+    return OwnerRoles(service(name))
 
 
 def keep_keys_renewed(cloud: str, job: str, warn: Callable[[str], None]) -> None:

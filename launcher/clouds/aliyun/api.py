@@ -32,7 +32,9 @@ ENDPOINT_VARIABLE = "GPULAUNCH_ALIYUN_ENDPOINT"
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 60
 _VERSIONS = {"ecs": "20140526", "vpc": "20160428", "nas": "20170626"}
-_WITHOUT_SDK = {"sts": "2015-04-01", "quotas": "2020-05-10"}  # Too few calls for a package each.
+# Too few calls for a package each.
+_WITHOUT_SDK = {"sts": "2015-04-01", "quotas": "2020-05-10", "ram": "2015-05-01"}
+_CENTRAL = ("quotas", "ram")  # They have one address for all regions.
 
 UNTRUSTED = "UntrustedCertificate"  # Ours.
 
@@ -336,7 +338,7 @@ def endpoint(product: str, region: str, *, is_central: bool = False) -> str:
     if not re.fullmatch(r"[a-z]+(-[a-z0-9]+)+", region):
         raise UsageError(f'"{region}" is not a region of Alibaba Cloud', "One is cn-beijing.")
     pattern = os.environ.get(ENDPOINT_VARIABLE) or "{product}.{region}.aliyuncs.com"
-    text = pattern.replace(".{region}", "") if is_central or product == "quotas" else pattern
+    text = pattern.replace(".{region}", "") if is_central or product in _CENTRAL else pattern
     text = text.replace("{product}", product).replace("{region}", region)
     try:
         url = urlsplit(text if "://" in text else f"https://{text}")

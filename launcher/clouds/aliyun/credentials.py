@@ -23,6 +23,8 @@ from ..rented.service import Expiry
 from . import key_servers
 from .api import BAD_KEYS, Api, ApiError, read_time, send
 
+ROLE_VARIABLE = "ALIBABA_CLOUD_ECS_METADATA"  # Names the RAM role of this machine.
+
 _RENEW_AHEAD = 300
 _READ_AGAIN = 60  # So that a supervisor finds the keys that the user has since put in the file.
 _LONGEST_CHAIN = 8
@@ -90,8 +92,11 @@ def expiry() -> Expiry | None:
 
 
 def current_profile() -> Profile | None:
-    """Return the keys in the environment as a profile, or else the CLI's chosen profile."""
-    return _from_environment(_KEY_PREFIXES) or _chosen() or _from_environment(_LAST_PREFIXES)
+    """Return the keys in the environment as a profile, the CLI's chosen one, or a role's."""
+    keys = _from_environment(_KEY_PREFIXES) or _chosen() or _from_environment(_LAST_PREFIXES)
+    if not keys and (role := _variable(ROLE_VARIABLE)):
+        return {"source": ROLE_VARIABLE, "mode": "EcsRamRole", "ram_role_name": role}
+    return keys
 
 
 def default_region() -> str:

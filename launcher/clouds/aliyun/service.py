@@ -4,9 +4,8 @@ import base64
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import CloudError, UsageError
 from ...spec.images import ImageEntry
@@ -29,10 +28,13 @@ from ..rented.service import (
     try_action,
 )
 from ..rented.tags import of_owner
-from . import credentials, instances, network, offers, quotas, requests, tag_rules
-from .api import Api, Item, flatten, items, tag_list
+from . import credentials, dry_runs, instances, network, offers, quotas, requests, tag_rules
+from .api import Api, flatten, items, tag_list
 from .catalog import IMAGES, TYPES
 from .volumes import AliyunStorage
+
+if TYPE_CHECKING:
+    from ..rented.roles import Roles
 
 _ANY_REGION = "cn-hangzhou"  # For what every region answers alike.
 _LARGEST_ORDER = 100
@@ -114,6 +116,11 @@ class AliyunService:
     def storage(self, region: str) -> AliyunStorage:
         return AliyunStorage(self._api(region))
 
+    def roles(self) -> "Roles":
+        from .roles import AliyunRoles
+
+        return AliyunRoles(self._api)
+
     def identity(self, region: str | None) -> Identity:
         reply = self._api(region).call("sts:GetCallerIdentity", {})
         keys.note_account(self.name, str(reply["AccountId"]))
@@ -177,7 +184,7 @@ class AliyunService:
         return [
             try_action("listing instances", lambda: instances.with_tags(api, ours)),
             try_action("listing networks", lambda: network.resources(api, ours)),
-            try_action("making a network", lambda: _dry_run(api, "vpc:CreateVpc", vpc)),
+            try_action("making a network", lambda: dry_runs.send(api, "vpc:CreateVpc", vpc)),
             _try_renting(api, order),
             *quotas.findings(api, order),
             try_action("stock", lambda: offers.check_stock(api, order), "not known to be sold out"),
@@ -265,24 +272,11 @@ def _check_settings(order: LaunchRequest) -> None:
         )
 
 
-def _dry_run(api: Api, action: str, request: Item) -> None:
-    try:
-        api.call(action, {**request, "ClientToken": None, "DryRun": True})
-    except CloudError as error:
-        if error.code != "DryRunOperation":
-            raise
-
-
 def _try_renting(api: Api, order: LaunchRequest) -> Finding:
-    """A dry run of RunInstances needs a real network. It fails on permissions before that."""
     subject = "renting"
     try:
-        placement = network.any_placement(api, order) or requests.Placement("vsw-0", ["sg-0"])
-        placement = replace(placement, queue_pairs=offers.erdma_options(api, order)[1])
-        request = requests.instances(order, placement, time.time())
-        _dry_run(api, "ecs:RunInstances", {**request, "KeyPairName": None})
-    except CloudError as error:
-        if error.code.startswith(("InvalidVSwitchId", "InvalidSecurityGroupId")):
+        if not dry_runs.rent(api, order):
             return Finding(subject, None, "not denied; a full dry run needs a job's network")
+    except CloudError as error:
         return Finding(subject, False, str(error))
     return Finding(subject, True, "the service's own dry run passed")

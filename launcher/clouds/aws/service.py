@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import CloudError, UsageError
 from ...spec.images import ImageEntry
@@ -33,6 +33,9 @@ from .api import UNKNOWN_PROFILE, Api, tag_list
 from .catalog import IMAGES, RETIRED, TYPES
 from .requests import Placement
 from .volumes import AwsStorage
+
+if TYPE_CHECKING:
+    from ..rented.roles import Roles
 
 _FIRST_REGION = "us-east-1"  # For questions about the account, when no region is set.
 # Session names that SDKs make up anew for each process, or that name a machine.
@@ -115,6 +118,11 @@ class AwsService:
 
     def storage(self, region: str) -> AwsStorage:
         return AwsStorage(self._api, region)
+
+    def roles(self) -> "Roles":
+        from .roles import AwsRoles
+
+        return AwsRoles(self._api, self._home())
 
     def identity(self, region: str | None) -> Identity:
         caller = self._api.call(region or self._home(), "sts:GetCallerIdentity")

@@ -11,9 +11,9 @@ from ...formatting import count_text
 from ...parallel import in_parallel
 from ...spec.images import ImageEntry
 from ...spec.rental import Rental
-from ..billing import no_price
+from ..billing import Bill, no_price
 from . import limits, offers, tags, user_data
-from .access import Secrets
+from .access import Pair, Secrets
 from .ledger import Ledger, MachineTemplate
 from .service import Identity, Image, InstanceType, LaunchRequest, Offer, Service
 from .volumes import Volumes
@@ -197,6 +197,14 @@ def order(
         expiry=None if service.power_off_ends_billing else expiry,
         allowed_ranges=ledger.allowed_ranges,
     )
+
+
+def sample_order(service: Service, found: Candidates, count: int) -> LaunchRequest:
+    """Return a request for the first offer that belongs to no job, for checking permissions."""
+    offer = found.offers[0]
+    ledger = Ledger(service.name, "doctor", "trial", found.owner, Bill("", "", ""))
+    secrets = Secrets("none", Pair("none", "none"), "none")
+    return order(service, ledger, found.template(offer), offer, range(count), None, secrets)
 
 
 def _narrow_to_volumes(service: Service, rental: Rental, count: int, owner: str) -> Rental:

@@ -7,7 +7,7 @@ methods may be called from several threads. Making one loads no SDK and needs no
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...errors import CloudError, UsageError
 from ...formatting import money_text
@@ -15,6 +15,9 @@ from ...spec.images import ImageEntry
 from ...spec.rental import Rental
 from ..base import Observer
 from ..handover import Key
+
+if TYPE_CHECKING:
+    from .roles import Roles
 
 # An instance's states, besides those of a machine: starting, running and stopped.
 STOPPING, GONE = "stopping", "gone"
@@ -305,6 +308,8 @@ class Service(Protocol):
         """
 
     def storage(self, region: str) -> Storage: ...
+
+    def roles(self) -> "Roles": ...
 
     # These only read.
 

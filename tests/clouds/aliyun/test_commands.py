@@ -95,8 +95,8 @@ def test_a_launch_sends_what_the_dry_run_shows(cli, aliyun):
 
 def test_the_policy_has_every_call_in_the_code_and_no_other():
     paths = Path(package.__file__).parent.glob("*.py")
-    # Storage has a policy of its own, in docs/data.md.
-    source = "".join(path.read_text() for path in paths if path.name != "volumes.py")
+    apart = ("volumes.py", "policies.py")  # Storage and controllers have policies of their own.
+    source = "".join(path.read_text() for path in paths if path.name not in apart)
     in_code = set(re.findall(r'"((?:ecs|vpc|quotas):[A-Z]\w+)"', source))
     assert policy() == in_code | {"ram:PassRole", "vpc:TagResources"}
 

@@ -1,0 +1,110 @@
+"""The IAM policies of the roles that `gpulaunch init` makes."""
+
+from collections.abc import Sequence
+
+from ..rented import tags, volumes
+from ..rented.roles import Document
+
+_READS = (
+    *("ec2:DescribeAccountAttributes", "ec2:DescribeAddresses", "ec2:DescribeCapacityReservations"),
+    *("ec2:DescribeImages", "ec2:DescribeInstances", "ec2:DescribeInstanceTopology"),
+    *("ec2:DescribeInstanceTypeOfferings", "ec2:DescribeInstanceTypes", "ec2:DescribeRegions"),
+    *("ec2:DescribePlacementGroups", "ec2:DescribeRouteTables", "ec2:DescribeSecurityGroups"),
+    *("ec2:DescribeSpotPriceHistory", "ec2:DescribeSubnets", "ec2:DescribeVolumes"),
+    *("pricing:GetProducts", "servicequotas:GetServiceQuota"),
+)
+# What each action makes. The request must give all of that the owner's tag.
+_CREATES = {
+    "ec2:RunInstances": ("instance", "volume", "network-interface", "spot-instances-request"),
+    "ec2:AllocateAddress": ("elastic-ip",),
+    "ec2:CreatePlacementGroup": ("placement-group",),
+    "ec2:CreateSecurityGroup": ("security-group",),
+}
+# What each of those may build on, whoever's it is.
+_PARENTS = {
+    "ec2:RunInstances": (
+        *("image", "snapshot", "subnet", "security-group", "placement-group", "key-pair"),
+        "capacity-reservation",
+    ),
+    "ec2:CreateSecurityGroup": ("vpc",),
+}
+# Allowed only on what has the owner's tag.
+_CHANGES = (
+    *("ec2:StartInstances", "ec2:StopInstances", "ec2:TerminateInstances", "ec2:GetConsoleOutput"),
+    *("ec2:AssociateAddress", "ec2:DisassociateAddress", "ec2:ReleaseAddress"),
+    *("ec2:AuthorizeSecurityGroupEgress", "ec2:AuthorizeSecurityGroupIngress"),
+    *("ec2:ModifyNetworkInterfaceAttribute", "ec2:DeleteSecurityGroup", "ec2:DeletePlacementGroup"),
+    *("ec2:AttachVolume", "ec2:DeleteVolume"),
+)
+_SHARED_FS = (
+    *("elasticfilesystem:CreateFileSystem", "elasticfilesystem:CreateMountTarget"),
+    *("elasticfilesystem:DescribeFileSystems", "elasticfilesystem:DescribeMountTargets"),
+    *("elasticfilesystem:DescribeMountTargetSecurityGroups", "elasticfilesystem:TagResource"),
+    *("ec2:CreateNetworkInterface", "ec2:DescribeNetworkInterfaces"),
+    "ec2:DescribeNetworkInterfaceAttribute",
+)
+_WRITES = ("s3:PutObject", "s3:PutObjectAcl", "s3:DeleteObject", "s3:AbortMultipartUpload")
+_EC2 = "ec2.amazonaws.com"
+
+
+def trust() -> Document:
+    """Let instances, and nothing else, have the role."""
+    return _policy({"Effect": "Allow", "Principal": {"Service": _EC2}, "Action": "sts:AssumeRole"})
+
+
+def jobs(owner: str) -> Document:
+    made = dict.fromkeys(kind for kinds in _CREATES.values() for kind in kinds)
+    is_owners = {"StringEquals": {f"aws:ResourceTag/{tags.OWNER}": owner}}
+    keeps_owner = {"ForAllValues:StringNotEquals": {"aws:TagKeys": [tags.OWNER]}}
+    while_creating = {"ec2:CreateAction": [action.partition(":")[2] for action in _CREATES]}
+    return _policy(
+        _allow(_READS),
+        _allow(["ssm:GetParameter"], ["arn:*:ssm:*::parameter/aws/service/*"]),
+        _allow(list(_CREATES), _arns(*made), StringEquals={f"aws:RequestTag/{tags.OWNER}": owner}),
+        *(_allow([action], _arns(*kinds)) for action, kinds in _PARENTS.items()),
+        _allow(["ec2:CreateTags"], StringEquals=while_creating),
+        _allow(["ec2:CreateTags"], **is_owners, **keeps_owner),
+        _allow(_CHANGES, **is_owners),
+        _allow(["ec2:AttachVolume"], StringEquals={f"aws:ResourceTag/{volumes.OWNER_TAG}": owner}),
+        _first_use_of("spot.amazonaws.com"),
+    )
+
+
+def passing(role: str) -> Document:
+    """`role` is as for --role. The profile and the role in it are taken to have one name."""
+    name = role.rpartition("/")[2]
+    arns = [f"arn:*:iam::*:role/{name}", f"arn:*:iam::*:role/*/{name}"]
+    return _policy(_allow(["iam:PassRole"], arns, StringEquals={"iam:PassedToService": _EC2}))
+
+
+def lookup(role: str) -> Document:
+    return _policy(_allow(["iam:GetInstanceProfile"], [f"arn:*:iam::*:instance-profile/{role}"]))
+
+
+def bucket(name: str, folder: str, may_write: bool) -> Document:
+    """Listing is for the whole bucket: without it, S3 calls a missing object forbidden."""
+    arn = f"arn:*:s3:::{name}"
+    objects = [f"{arn}/{folder}", f"{arn}/{folder}/*"] if folder else [f"{arn}/*"]
+    actions = ["s3:GetObject", *_WRITES] if may_write else ["s3:GetObject"]
+    return _policy(_allow(["s3:ListBucket"], [arn]), _allow(actions, objects))
+
+
+def shared_fs() -> Document:
+    return _policy(_allow(_SHARED_FS), _first_use_of("elasticfilesystem.amazonaws.com"))
+
+
+def _first_use_of(service: str) -> Document:
+    return _allow(["iam:CreateServiceLinkedRole"], StringEquals={"iam:AWSServiceName": service})
+
+
+def _arns(*kinds: str) -> list[str]:
+    return [f"arn:*:ec2:*:*:{kind}/*" for kind in kinds]
+
+
+def _allow(actions: Sequence[str], on: Sequence[str] = ("*",), **conditions: object) -> Document:
+    statement: Document = {"Effect": "Allow", "Action": list(actions), "Resource": list(on)}
+    return {**statement, "Condition": conditions} if conditions else statement
+
+
+def _policy(*statements: Document) -> Document:
+    return {"Version": "2012-10-17", "Statement": list(statements)}
