@@ -68,6 +68,7 @@ class Job(TaskGroup):
         nproc_per_node: int | None = None,
         nccl_preset: str | None = None,
         horovod: bool | None = None,
+        controller: str | None = None,
         auto_resume: bool | None = None,
         checkpoint_dir: AnyPath | None = None,
         resume_args: str | Sequence[str] | None = None,

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -129,6 +130,13 @@ def _jump_host(value: Value) -> str:
     except ValueError:
         raise value.error(f"expected [user@]host[:port], not {value.text()!r}") from None
     return _line(value)
+
+
+def _controller(value: Value) -> str:
+    with suppress(ValueError):
+        if str(host := hosts.parse(_line(value))) == host.line:
+            return host.line
+    raise value.error(f"expected auto, cloud, local or [user@]host[:port], not {value.text()!r}")
 
 
 def _download(value: Value) -> str:
@@ -304,6 +312,7 @@ SIGNAL = Kind("signal", _of_text(_stop_signal), "SIGNAL")
 
 IP_RANGES = Kind("ranges", _ranges, "CIDR,...")
 JUMP_HOST = Kind("filled_text", _jump_host, "[USER@]HOST")
+CONTROLLER = Kind("filled_text", _controller, "auto|cloud|local|[USER@]HOST")
 DOWNLOAD = Kind("download", _download)
 MIRROR = Kind("mirror", _mirror)
 ENDPOINT = Kind("filled_text", storage.endpoint)

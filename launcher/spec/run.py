@@ -97,6 +97,9 @@ class RunSpec:
     oss_endpoint: str = setting("", kinds.ENDPOINT, NO_FLAG,
         help="The address at which the machines reach OSS.")
 
+    controller: str = setting("auto", kinds.CONTROLLER, RECOVERY, earlier="local",
+        help="Where the supervisor runs, so that this computer can be shut: on a small rented "
+        "machine, or on your own host. [default: auto, which is cloud after `gpulaunch init`]")
     auto_resume: bool = setting(True, kinds.SWITCH, RECOVERY, negatable=True, earlier=False,
         help="Save, stop and resume Trainer and Lightning scripts from outside. "
         "[default: {default}]")

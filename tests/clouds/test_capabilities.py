@@ -17,7 +17,7 @@ from gpulaunch.spec.run import CLOUDS
 ROOT = Path(gpulaunch.__file__).parent
 # The metadata client speaks each cloud's own protocol.
 MAY_KNOW_CLOUDS = ("clouds/", "spec/", "compat/", "common/metadata.py")
-PUBLIC_MODULES = {"account", "base", "billing", "registry"}
+PUBLIC_MODULES = {"account", "base", "billing", "registry", "unlisted_hosts"}
 
 
 def leaks(source):

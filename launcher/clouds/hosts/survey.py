@@ -134,14 +134,14 @@ def ask_all(listed: Sequence[Listed]) -> list[_Answer]:
         for item in listed
         if (kept := _answers.get((item.host, home))) and began < kept[0]
     }
-    answers = on_all(listed, lambda item: known.get(item.host) or _ask(item.host))
+    answers = on_all(listed, lambda item: known.get(item.host) or ask(item.host))
     for item, answer in zip(listed, answers, strict=True):
         if item.host not in known:
             _answers[item.host, home] = (time.monotonic() + _FRESH_SECONDS, answer)
     return answers
 
 
-def _ask(host: Host) -> _Answer:
+def ask(host: Host) -> _Answer:
     ssh = OpenSsh(host.host, host.user, host.port).configured()
     source = kept_code.read("common/probe.py")
     report = evaluate(ssh, str(host), source, f"host({silence_seconds() * 0.75})")

@@ -1,0 +1,80 @@
+"""Logging in to a run's controller, and starting and releasing it."""
+
+import shlex
+from contextlib import closing
+
+from ...clouds import registry
+from ...clouds.base import STOPPED, Machine, Observer
+from ...clouds.unlisted_hosts import UnlistedHosts
+from ...cluster import commands
+from ...cluster.connection import Connection
+from ...errors import GpulaunchError, MachineError
+from ...lines import last_lines
+from ..record import RunFiles
+from .location import RELEASED, Controller
+
+
+class ControllerStopped(MachineError):
+    """The controller has stopped itself. Its disk has the run's results."""
+
+
+class ControllerGone(MachineError):
+    """The controller is known to exist no more."""
+
+
+def connect(controller: Controller) -> Connection:
+    """Return an open connection. `conn.cloud.ssh(conn.machine)` says how a person logs in.
+
+    Raises ControllerStopped or ControllerGone if its cloud says so, and else the login's error.
+    """
+    assert controller.machine
+    try:
+        return _logged_in(controller, controller.machine)
+    except MachineError:
+        if controller.host:
+            raise
+        machine = _listed(controller)
+        if machine.state == STOPPED:
+            raise ControllerStopped(f"{controller.label} is stopped") from None
+        if machine.public_address == controller.machine.public_address:
+            raise
+        return _logged_in(controller, machine)
+
+
+def start(controller: Controller, files: RunFiles, observer: Observer) -> Controller:
+    """Start a rented controller that has stopped, and return it with its new address."""
+    machine = registry.controllers(controller.cloud).start(_listed(controller), observer)
+    return controller.save(files, machine=machine)
+
+
+def run(conn: Connection, *argv: str) -> str:
+    """Run a program on the controller, and return its output. Raises if it fails."""
+    status, output = commands.run_script(conn, shlex.join(argv))
+    if status.code != 0:
+        raise GpulaunchError(last_lines(output) or f"{argv[0]} failed on the controller")
+    return output.decode(errors="replace")
+
+
+def release(controller: Controller, files: RunFiles) -> None:
+    """Terminate a rented controller, or clear a host, with all results that are on it."""
+    if not controller.host:
+        registry.controllers(controller.cloud).close(controller.job, controller.id)
+    elif controller.machine:
+        with closing(connect(controller)) as conn:
+            conn.agent.wipe()
+    controller.save(files, stage=RELEASED)
+
+
+def _logged_in(controller: Controller, machine: Machine) -> Connection:
+    cloud = UnlistedHosts() if controller.host else registry.get(controller.cloud)
+    conn = Connection(cloud, machine)
+    conn.channel  # noqa: B018
+    return conn
+
+
+def _listed(controller: Controller) -> Machine:
+    """Return a rented controller as its cloud lists it now."""
+    for machine in registry.controllers(controller.cloud).known(controller.job):
+        if machine.job_id == controller.id:
+            return machine
+    raise ControllerGone(f"{controller.label} is gone")
