@@ -48,6 +48,11 @@ def stuck_seconds() -> float:
     return seconds_from("GPULAUNCH_STUCK_TIMEOUT", 30)
 
 
+def controller_grace_seconds() -> float:
+    """Return how long a rented controller stays on for a job that has, and awaits, no machines."""
+    return seconds_from("GPULAUNCH_CONTROLLER_GRACE", 3600)
+
+
 def hang_warning_seconds() -> float:
     """Return how long a run may show no progress before a warning.
 

@@ -1,7 +1,7 @@
 """The user's account at a cloud that rents machines, as the commands see it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .. import state_dir
@@ -12,7 +12,7 @@ from ..spec.images import ImageEntry
 from ..spec.rental import Rental
 from ..spec.run import is_name
 from .billing import Bill
-from .rented import limits, offers, release_marker, requirements, ssh_ranges, tags
+from .rented import controller_tags, limits, offers, release_marker, requirements, ssh_ranges, tags
 from .rented.ledger import Ledger
 from .rented.offers import ALL_REGIONS, Market
 from .rented.service import (
@@ -49,6 +49,7 @@ class Search:
     owner: str
     instances: dict[str, list[Instance]]  # The living, for each region that answered.
     failures: dict[str, CloudError]
+    controllers: list[Instance]  # The living. They are not among the `instances`.
 
     @property
     def jobs(self) -> Counter[str]:
@@ -150,7 +151,9 @@ class Account:
         found = in_parallel(regions, look, tolerant=True)
         if not found:
             raise next(iter(failures.values()))
-        return Search(identity.account, owner, found, failures)
+        controllers = [i for there in found.values() for i in there if tags.CONTROLLER in i.tags]
+        workers = {r: [i for i in there if i not in controllers] for r, there in found.items()}
+        return Search(identity.account, owner, workers, failures, controllers)
 
     def adopt(self, found: Search, job: str | None = None) -> list[str]:
         """Give each job that has no ledger here one without keys, so that every command finds it.
@@ -162,7 +165,12 @@ class Account:
             for region, instances in found.instances.items()
             for instance in instances
         )
-        warnings = []
+        warnings = [
+            warning
+            for instance in found.controllers
+            if job in (None, instance.tags[tags.CONTROLLER])
+            and (warning := controller_tags.adopt(self.name, found.account, found.owner, instance))
+        ]
         for (name, job_id, region), size in sorted(sizes.items()):
             if job not in (None, name):
                 continue
@@ -199,19 +207,22 @@ class Account:
         """Return what no living machine needs. The jobs in `busy` may be about to get some."""
 
         def look(region: str) -> list[Resource]:
-            living = found.instances[region]
+            living = [
+                *found.instances[region],
+                *(i for i in found.controllers if i.region == region),
+            ]
             ids = {i.id for i in living}
-            jobs = {i.tags.get(tags.JOB_ID) for i in living}
+            holders = {_holder_id(i.tags) for i in living}
 
             def is_left(resource: Resource) -> bool:
-                if resource.tags.get(tags.JOB) in busy or resource.in_use:
+                if self.job_of(resource) in busy or resource.in_use:
                     return False
                 if release_marker.is_needed(resource):
                     return False
                 if resource.holder:
                     return resource.holder not in ids
-                if tags.JOB_ID in resource.tags:
-                    return resource.tags[tags.JOB_ID] not in jobs
+                if holder := _holder_id(resource.tags):
+                    return holder not in holders
                 return not living and not busy
 
             return list(filter(is_left, self._service.resources(region, {tags.OWNER: found.owner})))
@@ -219,7 +230,7 @@ class Account:
         return [r for left in in_parallel(list(found.instances), look).values() for r in left]
 
     def job_of(self, resource: Resource) -> str | None:
-        return resource.tags.get(tags.JOB)
+        return resource.tags.get(tags.JOB) or resource.tags.get(tags.CONTROLLER)
 
     def delete(self, resource: Resource) -> bool:
         """Delete a leftover. Returns False if it is still in use."""
@@ -260,3 +271,8 @@ class Account:
                 extended = ledger.limits.extended(seconds, cost)
                 ledger.limits = extended.tightened(ledger.bill, unknown=unknown)
         limits.publish(self._service, ledger)
+
+
+def _holder_id(found: Mapping[str, str]) -> str | None:
+    """Return the id of the job or the controller to which something with these tags belongs."""
+    return found.get(tags.JOB_ID) or found.get(tags.CONTROLLER_ID)

@@ -59,6 +59,7 @@ class Machine:
     note: str = ""  # What its cloud says of its state.
     is_stopping: bool = False  # It counts as stopped, but may be on its way to being gone.
     bills: bool = False  # It is stopped, and bills as if it ran.
+    is_controller: bool = False  # It supervises the job, and `job_id` is an id of its own.
 
     @property
     def index(self) -> int:
@@ -66,6 +67,8 @@ class Machine:
 
     @property
     def label(self) -> str:
+        if self.is_controller:
+            return f"the controller of {self.job}"
         host = f" ({self.host.split()[0]})" if self.host else ""
         return f"machine {self.facts.index} of {self.job}{host}"
 

@@ -32,13 +32,15 @@ class Bill:
     cloud: str
     currency: str = ""
     spans: list[Span] = field(default_factory=list)
+    # What bills beside the machines, such as a controller. One with no price counts as nothing.
+    extras: list[Span] = field(default_factory=list)
 
     def open(self, instances: Collection[str], price: float | None, when: float) -> None:
         billing = {span.instance for span in self.spans if span.end is None}
         self.spans += [Span(name, price, when) for name in instances if name not in billing]
 
     def close(self, instances: Collection[str], when: float) -> None:
-        for span in self.spans:
+        for span in [*self.spans, *self.extras]:
             if span.end is None and span.instance in instances:
                 span.end = max(span.start, when)
 
@@ -53,7 +55,7 @@ class Bill:
     def cost(self, start: float, end: float, unknown: float | None = None) -> float | None:
         """Return the cost between two times. `unknown` stands in for a price that is not known."""
         total = 0.0
-        for span in self.spans:
+        for span in self._counted():
             seconds = min(end, span.end or end) - max(start, span.start)
             price = unknown if span.price is None else span.price
             if seconds > 0:
@@ -64,13 +66,17 @@ class Bill:
 
     def rate(self, unknown: float | None = None, but: Collection[str] = ()) -> float | None:
         """Return the price of an hour of all that bills now."""
-        billing = [s for s in self.spans if s.end is None and s.instance not in but]
+        billing = [s for s in self._counted() if s.end is None and s.instance not in but]
         prices = [unknown if span.price is None else span.price for span in billing]
         return None if None in prices else sum(filter(None, prices))
 
     def archive(self) -> None:
         """Save it apart from the job, which is about to be removed."""
+        self.close([span.instance for span in self.extras], time.time())
         records.write_record(state_dir.folder("bills", self.job) / f"{self.job_id}.json", self)
+
+    def _counted(self) -> list[Span]:
+        return [*self.spans, *(span for span in self.extras if span.price is not None)]
 
 
 def is_archived(job: str, job_id: str) -> bool:

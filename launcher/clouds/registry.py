@@ -15,6 +15,7 @@ from .capabilities import CAPABILITIES, Capabilities
 if TYPE_CHECKING:
     from .account import Account
     from .by_tags import JobByTags as JobByTags
+    from .controllers import Controllers as Controllers
     from .inventory import InventoryCloud
     from .rented.cloud import RentedCloud
     from .rented.service import Service
@@ -57,6 +58,13 @@ def roles(name: str) -> "OwnerRoles":
     from .roles import OwnerRoles
 
     return OwnerRoles(service(name))
+
+
+def controllers(name: str) -> "Controllers":
+    """Return the rented controllers at one of the clouds in `ACCOUNTS`."""
+    from .controllers import Controllers
+
+    return Controllers(service(name))
 
 
 def keep_keys_renewed(cloud: str, job: str, warn: Callable[[str], None]) -> None:

@@ -141,7 +141,10 @@ class OpenSsh:
 
 @dataclass(frozen=True)
 class PinnedSsh(OpenSsh):
-    """A login to a machine whose keys are ours. None of the user's ssh settings applies."""
+    """A login to a machine whose host key we know.
+
+    With a `key_file`, none of the user's ssh settings applies. Without, they choose the key.
+    """
 
     key_file: str = ""
     alias: str = ""  # Its name in `known_hosts`, since addresses are reused.
@@ -151,9 +154,9 @@ class PinnedSsh(OpenSsh):
         return [("hostname", self.host), ("user", self.user or "")]
 
     def options(self) -> dict[str, str]:
+        identity = {"IdentityFile": config_path(self.key_file), "IdentitiesOnly": "yes"}
         return super().options() | {
-            "IdentityFile": config_path(self.key_file),
-            "IdentitiesOnly": "yes",
+            **(identity if self.key_file else {}),
             "UserKnownHostsFile": config_path(self.known_hosts),
             "GlobalKnownHostsFile": "/dev/null",
             "StrictHostKeyChecking": "yes",
@@ -162,7 +165,7 @@ class PinnedSsh(OpenSsh):
         }
 
     def _destination(self) -> list[str]:
-        return ["-F", "/dev/null", *super()._destination()]
+        return [*(["-F", "/dev/null"] if self.key_file else []), *super()._destination()]
 
 
 def config_word(text: str) -> str:

@@ -59,6 +59,10 @@ class Rental:
         help="Mount EFS or NAS at /ncluster.")
     tag: tuple[str, ...] = setting((), kinds.TAGS, MACHINES,
         help="Your own tag, for all that is rented. Repeatable.")
+    controller_type: tuple[str, ...] = setting((), kinds.INSTANCE_TYPES, NO_FLAG,
+        help="The instance type of a rented controller. [default: the cheapest with 2 GiB]")
+    controller_disk_size: int = setting(100, kinds.DISK_SIZE, NO_FLAG,  # GiB.
+        help="Its disk, which holds the run's inputs and results. [default: {default}GB]")
     login: str = setting("", kinds.LOGIN, NO_FLAG,
         help="The user to log in as, in place of the image's.")
     key_pair: str = setting("", kinds.LINE, NO_FLAG,
@@ -126,6 +130,8 @@ class RentalOptions(TypedDict, total=False):
     region: str | Sequence[str]
     zone: str | Sequence[str]
     gpus: str
+    controller_type: str | Sequence[str]
+    controller_disk_size: str
     login: str
     key_pair: str
     fast_disk: bool

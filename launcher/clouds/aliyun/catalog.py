@@ -25,9 +25,11 @@ TYPES = tuple(
 
 _WITH_DRIVER = {ANY_REGION: "ubuntu_22_04_x64_100G_with_gpu_driver_and_cuda_alibase_*"}
 _PLAIN = {ANY_REGION: "ubuntu_22_04_x64_20G_alibase_*"}
+_WITH_NEWER_PYTHON = {ANY_REGION: "ubuntu_24_04_x64_20G_alibase_*"}
 IMAGES = (
     ImageEntry("gpu", _WITH_DRIVER, user="root", owner="system", lacks_torch=True),
     ImageEntry("ubuntu", _PLAIN, user="root", owner="system", lacks_torch=True),
+    ImageEntry("controller", _WITH_NEWER_PYTHON, user="root", owner="system", lacks_torch=True),
 )
 
 

@@ -204,4 +204,5 @@ def _instance(region: str, item: Item) -> Instance:
         reason="; ".join(reasons),
         bills=bills,
         expires=read_time(at) if (at := item.get("AutoReleaseTime")) else None,
+        network=(item.get("VpcAttributes") or {}).get("VpcId", ""),
     )

@@ -129,7 +129,7 @@ def resources(api: Api, wanted: Mapping[str, str]) -> list[Resource]:
     found = [resource(KEY_PAIR, key["KeyPairName"], key) for key in _key_pairs(api, query)]
     for group in _groups(api, {**query, "IsQueryEcsCount": True}):
         found.append(resource(GROUP, group["SecurityGroupId"], group, bool(group.get("EcsCount"))))
-    if tags.JOB_ID in wanted or tags.JOB in wanted:
+    if wanted.keys() & {tags.JOB, tags.JOB_ID, tags.CONTROLLER_ID}:
         return found
     query = {"Tag": requests.network_tags(wanted)}
     switches = _switches(api, query)

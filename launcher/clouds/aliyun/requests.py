@@ -134,7 +134,8 @@ def network_tags(own: Mapping[str, str]) -> list[Item]:
 
 
 def job_tags(order: LaunchRequest) -> dict[str, str]:
-    return tags.of_job(order.owner, order.job, order.job_id)
+    of_holder = tags.of_controller if tags.CONTROLLER in order.tags else tags.of_job
+    return of_holder(order.owner, order.job, order.job_id)
 
 
 def key_name(order: LaunchRequest) -> str:

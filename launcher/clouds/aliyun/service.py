@@ -56,6 +56,14 @@ class AliyunService:
     retired: Mapping[str, str] = {}
     default_type = "ecs.gn7i-c8g1.2xlarge"
     imagenet_type = "ecs.gn7e-c16g1.32xlarge"
+    controller_types: Sequence[str] = (
+        "ecs.e-c1m1.large",
+        "ecs.e-c1m2.large",
+        "ecs.u1-c1m2.large",
+        "ecs.g7.large",
+    )
+    has_shared_group = False
+    region_variable = "ALIBABA_CLOUD_REGION_ID"
     images: Sequence[ImageEntry] = IMAGES
 
     def __init__(self) -> None:

@@ -43,6 +43,7 @@ RETIRED = {
 
 # AWS keeps each parameter at the newest build for its version of torch.
 _DLAMI = "/aws/service/deeplearning/ami/{}/{}/latest/ami-id"
+_UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id"
 # The families in the release notes of the PyTorch image, which is built on the base one.
 _SUPPORTED = ("g4dn", "g5", "g6", "gr6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en", "p6-b200")
 IMAGES = (
@@ -67,4 +68,5 @@ IMAGES = (
         lacks_torch=True,
         families=("g5g", "p6e-gb200"),
     ),
+    ImageEntry("controller", {ANY_REGION: _UBUNTU}, user="ubuntu", lacks_torch=True),
 )

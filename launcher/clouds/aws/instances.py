@@ -188,4 +188,5 @@ def _instance(region: str, fields: Any) -> Instance:
         ended=ended(fields),
         remedy=_ACCOUNT_FAULTS.get(fields.get("StateReason", {}).get("Code"), ""),
         details={"interface": primary.get("NetworkInterfaceId"), "vpc": fields.get("VpcId")},
+        network=fields.get("VpcId", ""),
     )

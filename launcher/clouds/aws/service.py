@@ -59,6 +59,9 @@ class AwsService:
     retired: Mapping[str, str] = RETIRED
     default_type = "g6.xlarge"
     imagenet_type = "p4d.24xlarge"
+    controller_types: Sequence[str] = ("t3.small", "t3a.small", "t3.medium", "m5.large")
+    has_shared_group = True
+    region_variable = "AWS_REGION"
     images: Sequence[ImageEntry] = IMAGES
 
     def __init__(self) -> None:

@@ -1,6 +1,6 @@
 """A job's keys, and the ways to log in to its machines.
 
-Only the job's own key and the machine's pinned host key count.
+Only the machine's pinned host key counts, and but for a controller only the job's own key.
 """
 
 import os
@@ -19,7 +19,7 @@ from ...remote.channel import Channel
 from ...remote.openssh import PinnedSsh
 from ...spec import hosts
 from ..base import STOPPED, Machine
-from .ledger import Ledger, MachineTemplate
+from .ledger import ControllerLedger, Ledger, MachineTemplate, ledger_of
 from .service import STOPPING, Instance
 
 if TYPE_CHECKING:
@@ -100,11 +100,11 @@ def new_pair(kind: str) -> Pair:
 
 def current(cloud: str, machine: Machine) -> tuple[Ledger, Instance, Pin]:
     """Return a machine as it was last seen. Raises MachineError if it cannot be logged in to."""
-    ledger = Ledger.load(cloud, machine.job)
+    ledger = ledger_of(cloud, machine)
     instance = ledger.seen.get(machine.id) if ledger else None
     if not ledger or not instance:
         raise MachineError(f"{machine.label} is gone")
-    if not ledger.template:
+    if not (ledger.template or ledger.is_controller):
         raise MachineError(
             f"the key to {machine.label} is not on this computer",
             f"From here it can only be stopped, or released: gpulaunch down {machine.job}",
@@ -121,8 +121,9 @@ def current(cloud: str, machine: Machine) -> tuple[Ledger, Instance, Pin]:
 
 def channel(cloud: str, machine: Machine) -> Channel:
     """Log in, and start the agent."""
-    stream = paramiko_ssh(*current(cloud, machine)).open(machine.label)
-    return Channel(stream, machine.label, machine.facts)
+    ledger, instance, pin = current(cloud, machine)
+    ssh = paramiko_ssh(ledger, instance, pin) if ledger.template else open_ssh(ledger, instance)
+    return Channel(ssh.open(machine.label), machine.label, machine.facts)
 
 
 def paramiko_ssh(ledger: Ledger, instance: Instance, pin: Pin) -> "ParamikoSsh":
@@ -140,8 +141,16 @@ def paramiko_ssh(ledger: Ledger, instance: Instance, pin: Pin) -> "ParamikoSsh":
 
 
 def open_ssh(ledger: Ledger, instance: Instance) -> PinnedSsh:
-    assert ledger.template
     keys = Keys(ledger.folder)
+    if not ledger.template:  # A controller that another computer rented takes the user's own key.
+        pin = keys.pin(instance.id)
+        assert pin and pin.facts
+        return PinnedSsh(
+            instance.public_address or instance.private_address,
+            pin.facts.user,
+            known_hosts=str(keys.known_hosts(instance.id)),
+            alias=instance.id,
+        )
     return PinnedSsh(
         address(ledger.template, instance),
         ledger.template.image.user,
@@ -153,11 +162,21 @@ def open_ssh(ledger: Ledger, instance: Instance) -> PinnedSsh:
 
 
 def address(template: MachineTemplate, instance: Instance) -> str:
-    return instance.private_address if template.rental.is_private else instance.public_address
+    is_private = template.rental.is_private or _is_in_our_network(instance)
+    return instance.private_address if is_private else instance.public_address
+
+
+def _is_in_our_network(instance: Instance) -> bool:
+    """Return whether this process runs on a controller in the instance's VPC."""
+    own = ControllerLedger.own()
+    networks = {each.network for each in own.seen.values()} if own else set()
+    return bool(instance.network) and instance.network in networks
 
 
 def _proxy(template: MachineTemplate, instance: Instance) -> str:
     """Return shell text that connects its input and output to the machine's sshd."""
+    if _is_in_our_network(instance):
+        return ""
     if template.rental.jump_host:
         # The jump host is the user's own, so their ssh config and known hosts apply to it.
         jump = hosts.parse(template.rental.jump_host)

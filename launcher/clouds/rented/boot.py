@@ -149,7 +149,8 @@ class BootWaiter:
         running = [i for i in listed.values() if i.state == RUNNING and i.id not in self._threads]
         if self._awaits_topology and not self._renumber(running):
             return
-        if hidden := [i for i in running if not access.address(ledger.template, i)]:
+        is_private = ledger.template.rental.is_private
+        if hidden := [i for i in running if not (is_private or i.public_address)]:
             addresses = self._service.assign_public_ip(hidden)
             running = [
                 replace(i, public_address=addresses.get(i.id, i.public_address)) for i in running
@@ -262,7 +263,7 @@ def _first_login(
     It waits until `over` is set. Safe to repeat.
     """
     keys = Keys(ledger.folder)
-    label = f"machine {ledger.index_of(instance)} of {ledger.job}"
+    label = listing.machine(ledger, instance, with_pins=False).label
     pin = keys.pin(instance.id) or Pin([keys.secrets(service.key_kind).boot.public])
     login = _log_in(access.paramiko_ssh(ledger, instance, pin), label, over)
     try:

@@ -20,6 +20,7 @@ from . import (
     access,
     boot,
     cleanup,
+    controller_links,
     enforcer,
     listing,
     offers,
@@ -145,6 +146,7 @@ class RentedCloud:
         ledger.max_cost = rental.max_cost
         ledger.idle_timeout = rental.idle_timeout
         ledger.save()
+        controller_links.join(service, ledger, rental, {offer.region for offer in found.offers})
         try:
             again = partial(requirements.candidates, service, rental, count)
             Renting(service, ledger, observer).rent(range(count), rental, found, again)
@@ -193,7 +195,8 @@ class RentedCloud:
         return replace(machine, facts=replace(machine.facts, index=index))
 
     def connect(self, machine: Machine) -> Channel:
-        enforcer.ensure(self.service, access.current(self.name, machine)[0])
+        if not machine.is_controller:
+            enforcer.ensure(self.service, access.current(self.name, machine)[0])
         return boot.connect(self.name, machine)
 
     def ssh(self, machine: Machine) -> OpenSsh:

@@ -3,22 +3,25 @@
 The cloud's tags say what exists. The ledger says what is on its way, and what it has cost.
 """
 
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from ... import records, state_dir
 from ...common.file_tree import remove_tree
 from ...errors import MachineError, UnreadableRecord
 from ...spec.rental import Rental
-from ..base import RentedJob
+from ..base import Machine, RentedJob
 from ..billing import Bill, Limits
 from . import tags
 from .service import Image, Instance, InstanceType, Offer
 
 _RECORD = "job.json"
+_CONTROLLERS = "controllers"
+OWN_CONTROLLER = f"{_CONTROLLERS}/own/{_RECORD}"  # On a controller, a copy of its ledger.
 
 
 @dataclass
@@ -60,6 +63,8 @@ class Trouble:
 class Ledger:
     """The client's record of one rented job, in its job.json."""
 
+    is_controller: ClassVar[bool] = False
+
     cloud: str
     job: str
     job_id: str
@@ -96,6 +101,10 @@ class Ledger:
             with suppress(UnreadableRecord):
                 found.append(Ledger.load(cloud, path.parent.name))
         return list(filter(None, found))
+
+    def stored(self) -> "Ledger | None":
+        """Return what is stored in its place now."""
+        return Ledger.load(self.cloud, self.job)
 
     @property
     def folder(self) -> Path:
@@ -140,7 +149,7 @@ class Ledger:
 
     def save(self) -> None:
         """Save a new ledger. One that exists is changed with `edit`."""
-        state_dir.folder(self.cloud, self.job).chmod(0o700)
+        state_dir.folder(*self.folder.relative_to(state_dir.home()).parts).chmod(0o700)
         records.write_record(self.folder / _RECORD, self)
 
     @contextmanager
@@ -150,7 +159,7 @@ class Ledger:
         Unless they `must_save`, changes that the disk refuses stay in this object alone.
         """
         with state_dir.lock(f"ledger-{self.cloud}-{self.job}"):
-            current = Ledger.load(self.cloud, self.job)
+            current = self.stored()
             if not current or current.job_id != self.job_id:
                 raise Closed(f"the job {self.job} has been released")
             vars(self).update(vars(current))
@@ -163,10 +172,64 @@ class Ledger:
     def remove(self) -> None:
         """Delete the keys, and keep the bill."""
         with state_dir.lock(f"ledger-{self.cloud}-{self.job}"), suppress(FileNotFoundError):
-            if self.bill.spans:
+            if (self.bill.spans or self.bill.extras) and not self.is_controller:
                 self.bill.archive()
             (self.folder / _RECORD).unlink()
             remove_tree(str(self.folder))
+
+
+@dataclass
+class ControllerLedger(Ledger):
+    """The record of a job's controller, which is rented like a job of one machine.
+
+    Its `job_id` is the controller's own id. What it costs goes on its job's bill.
+    """
+
+    is_controller: ClassVar[bool] = True
+
+    patience: float = 0  # Seconds for which it stays on while the job has no machines.
+
+    @classmethod
+    def read(cls, cloud: str, job: str, controller_id: str) -> Self | None:
+        return cls._read(_controller_folder(cloud, job, controller_id) / _RECORD)
+
+    @classmethod
+    def of_job(cls, cloud: str, job: str | None) -> list[Self]:
+        """Return those of a job, or of all. One that cannot be read is found again by its tags."""
+        found = []
+        pattern = f"{_CONTROLLERS}/{cloud}/{job or '*'}/*/{_RECORD}"
+        for path in sorted(glob.glob(pattern, root_dir=state_dir.home())):
+            with suppress(UnreadableRecord):
+                found.append(cls._read(state_dir.home() / path))
+        return list(filter(None, found))
+
+    @classmethod
+    def own(cls) -> Self | None:
+        """Return that of the controller on which this process runs, if it runs on one."""
+        return cls._read(state_dir.home() / OWN_CONTROLLER)
+
+    @classmethod
+    def _read(cls, path: Path) -> Self | None:
+        with suppress(FileNotFoundError):
+            return records.read_record(path, cls)
+        return None
+
+    def stored(self) -> Self | None:
+        return self.read(self.cloud, self.job, self.job_id)
+
+    @property
+    def folder(self) -> Path:
+        return _controller_folder(self.cloud, self.job, self.job_id)
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return tags.of_controller(self.owner, self.job, self.job_id)
+
+
+def ledger_of(cloud: str, machine: Machine) -> Ledger | None:
+    if machine.is_controller:
+        return ControllerLedger.read(cloud, machine.job, machine.job_id)
+    return Ledger.load(cloud, machine.job)
 
 
 class Closed(MachineError):
@@ -175,3 +238,7 @@ class Closed(MachineError):
 
 def _folder(cloud: str, job: str) -> Path:
     return state_dir.home() / cloud / job
+
+
+def _controller_folder(cloud: str, job: str, controller_id: str) -> Path:
+    return state_dir.home() / _CONTROLLERS / cloud / job / controller_id

@@ -46,13 +46,14 @@ def publish(service: Service, ledger: Ledger, but: Collection[str] = ()) -> None
     """Give the running machines the ledger's limits. Raises if any may not have them."""
     running = [m for m in listing.machines(ledger) if m.state == RUNNING and m.id not in but]
     renew(service, ledger, running)
+    on_all(running, lambda machine: tell(ledger, machine))
+
+
+def tell(ledger: Ledger, machine: Machine) -> None:
+    """Log in to a machine, and give its watchdog the ledger's limits."""
     text = json.dumps(for_watchdog(ledger)).encode()
-
-    def tell(machine: Machine) -> None:
-        with closing(access.channel(ledger.cloud, machine)) as channel:
-            channel.agent.write(f"{machine.facts.home}/{watchdog.LIMITS_FILE}", text)
-
-    on_all(running, tell)
+    with closing(access.channel(ledger.cloud, machine)) as channel:
+        channel.agent.write(f"{machine.facts.home}/{watchdog.LIMITS_FILE}", text)
 
 
 def renew(service: Service, ledger: Ledger, machines: Sequence[Machine]) -> None:

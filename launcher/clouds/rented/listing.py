@@ -109,4 +109,5 @@ def machine(ledger: Ledger, instance: Instance, with_pins: bool = True) -> Machi
         note=instance.reason,
         is_stopping=instance.state == STOPPING,
         bills=instance.bills,
+        is_controller=ledger.is_controller,
     )

@@ -162,6 +162,7 @@ class Instance:
     expires: float | None = None  # When the cloud is to end it by itself.
     remedy: str = ""  # What to do, if it went through a fault of the account.
     details: Mapping[str, Any] = field(default_factory=dict)  # For its service alone to read.
+    network: str = ""  # The id of its VPC.
 
 
 @dataclass(frozen=True)
@@ -284,6 +285,10 @@ class Service(Protocol):
     retired: Mapping[str, str]  # The start of a retired type's name, and its successor.
     default_type: str
     imagenet_type: str
+    controller_types: Sequence[str]  # Small ones, with no GPU and at least 2 GiB.
+    # Whether an owner's machines in one region share a security group, and so reach each other.
+    has_shared_group: bool
+    region_variable: str  # Which `default_region` reads.
     images: Sequence[ImageEntry]  # Built in. The first is the default.
 
     # These need no credentials and no network.

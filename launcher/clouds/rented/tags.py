@@ -17,6 +17,10 @@ HOLDER = "gpulaunch-instance"  # On what was made for one instance.
 RELEASED = "gpulaunch-released"  # On a release marker: the id of the job,
 RELEASED_AT = "gpulaunch-released-at"  # and the time, in Unix seconds.
 FORMAT = "gpulaunch-format"
+# A controller has these in place of JOB and JOB_ID, so that it is never taken for a worker:
+CONTROLLER = "gpulaunch-controller"  # the name of its job,
+CONTROLLER_ID = "gpulaunch-controller-id"  # its own id,
+LOGIN = "gpulaunch-login"  # and its user and public host key, as in "ubuntu ssh-ed25519 AAAA".
 
 ON_AN_INSTANCE = 7  # The most of these that one has.
 
@@ -29,6 +33,10 @@ def of_owner(owner: str) -> dict[str, str]:
 
 def of_job(owner: str, job: str, job_id: str) -> dict[str, str]:
     return {**of_owner(owner), JOB: job, JOB_ID: job_id}
+
+
+def of_controller(owner: str, job: str, controller_id: str) -> dict[str, str]:
+    return {**of_owner(owner), CONTROLLER: job, CONTROLLER_ID: controller_id}
 
 
 def of_order(indexes: Sequence[int], token: str) -> dict[str, str]:

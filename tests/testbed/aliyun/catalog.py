@@ -36,6 +36,7 @@ class Type:
 
 
 TYPES = {
+    "ecs.e-c1m1.large": Type(2, 2, 0.1),
     "ecs.g7.large": Type(2, 8, 0.5),
     "ecs.g8i.large": Type(2, 8, 0.6, eri=1),
     "ecs.gn5-c8g1.14xlarge": Type(
@@ -94,6 +95,7 @@ def stock_images():
         *(image(GPU_IMAGE.replace("20260520", day.replace("-", "")), 100, day) for day in older),
         image(GPU_IMAGE, 100, "2026-05-20", Features={"ImdsSupport": "v2"}),
         image(PLAIN_IMAGE, 20, "2026-05-20", ImageFamily="acs:ubuntu_22_04_x64"),
+        image(PLAIN_IMAGE.replace("22_04", "24_04"), 20, "2026-05-20"),
         # Anyone may publish an image under any name.
         image(
             GPU_IMAGE.replace("20260520", "20261201"), 100, "2026-12-01", "others", IsPublic=True

@@ -6,9 +6,13 @@ from ..cloud import Image, Refusal
 from .backend import ACCOUNT
 from .common import filtered
 
-AMAZON = "898082745236"
+AMAZON, CANONICAL = "898082745236", "099720109477"
 
 _PARAMETER = "/aws/service/deeplearning/ami/x86_64/{}/latest/ami-id"
+_UBUNTU_PARAMETER = (
+    "/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id"
+)
+_UBUNTU_NAME = "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server"
 _FAMILIES = {
     f"base-oss-nvidia-driver-gpu-ubuntu-{ubuntu}": (
         f"Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu {ubuntu})"
@@ -58,6 +62,9 @@ class Images:
                     id = self.add_image(region, name.replace("Base", "ARM64 Base"), date, AMAZON)
                     self.images[region][id]["Architecture"] = "arm64"
                     self.parameters[region][_PARAMETER.replace("x86_64", "arm64").format(slug)] = id
+            name = f"{_UBUNTU_NAME}-{date.replace('-', '')}"
+            id = self.add_image(region, name, date, CANONICAL, size=8)
+            self.parameters[region][_UBUNTU_PARAMETER] = id
 
     def remove_images(self, region):
         self.images[region].clear()
