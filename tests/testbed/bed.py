@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -102,6 +103,30 @@ class Bed:
         """Limit what the laptop sends, as in "100mbit"; None lifts the limit."""
         queue = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"] if rate else ["noqueue"]
         _run("tc", "qdisc", "replace", "dev", "br0", "root", *queue)
+
+    @contextmanager
+    def laptop_cut_off(self, *open_ports):
+        """Hosts reach only each other, and these ports of the laptop, such as a webhook's."""
+        ports = ", ".join(map(str, [0, *open_ports]))
+        rules = f"""
+            table inet cut_off {{
+                chain outward {{
+                    type filter hook output priority 0
+                    tcp sport {{ {ports} }} accept
+                    oifname br0 drop
+                }}
+                chain inward {{
+                    type filter hook input priority 0
+                    tcp dport {{ {ports} }} accept
+                    iifname br0 drop
+                }}
+            }}
+        """
+        _run("nft", "-f", "-", input=rules)
+        try:
+            yield
+        finally:
+            _run("nft", "delete", "table", "inet", "cut_off")
 
     def bytes_sent(self):
         """By the laptop, headers included."""

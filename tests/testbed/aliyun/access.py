@@ -20,6 +20,7 @@ class Key:
     token: str | None = None
     expires: float = float("inf")
     account: str = ACCOUNT
+    role: str = ""  # Of an instance, whose policies then apply.
 
 
 def needed(call):

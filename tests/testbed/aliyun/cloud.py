@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 from ..cloud import Call, Instance, Rule, SimulatedCloud
 from ..cloud.http import Reply
 from . import access, catalog, launching, lifecycle, network, quotas, wire
+from .ram import Ram
 from .tls import TlsServer
 from .wire import Parameters, require
 
@@ -53,6 +54,7 @@ class SimulatedAliyun(SimulatedCloud):
     name = "aliyun"
     small, large = "ecs.gn7i-c8g1.2xlarge", "ecs.gn7e-c16g1.32xlarge"
     TERMINATE = "DeleteInstances"
+    ENDPOINT_VARIABLE = "GPULAUNCH_ALIYUN_ENDPOINT"
     actions = _ACTIONS
     ERRORS: ClassVar = {
         "capacity": ("OperationDenied.NoStock", "The requested resource is sold out.", 403),
@@ -72,6 +74,7 @@ class SimulatedAliyun(SimulatedCloud):
         self.access = access.Access()
         self.places = {name: Region(self, name) for name in catalog.ZONES}
         self.roles = {"trainer"}
+        self.ram = Ram(self)
         self.currency = "CNY"
         self.has_kms = True
         self.unencrypted_zones = set()  # Those that cannot encrypt a system disk.
@@ -122,6 +125,16 @@ class SimulatedAliyun(SimulatedCloud):
     def key_of(self, call):
         """The id of the key that signed it."""
         return parse_qs(urlsplit(call.request.path).query)["AccessKeyId"][0]
+
+    def role_facts(self, instance):
+        return self.ram.role_facts(instance)
+
+    def tags_by_resource(self, region):
+        """The tags of all that a policy can test them on, by the end of its ARN."""
+        place = self.places[region]
+        kinds = {"instance": {instance.id: instance for instance in place.instances()}}
+        kinds |= {"securitygroup": place.groups, "vpc": place.vpcs, "vswitch": place.switches}
+        return {f"{kind}/{id}": each.tags for kind in kinds for id, each in kinds[kind].items()}
 
     def ask(self, action, region=None, **parameters):
         """What the user does in the console. For a dot in a name, write `_`."""
@@ -239,8 +252,13 @@ class SimulatedAliyun(SimulatedCloud):
         if call.service == "vpc":
             values = (value or "" for value in call.params.tags().values())
             require(not any(v.startswith("aliyun") for v in values), "InvalidTagValue.Malformed")
-        for permission in access.needed(call):
-            self.access.authorize(permission)
+        if key.role:
+            self.ram.authorize(key.role, call)
+        else:
+            for permission in access.needed(call):
+                self.access.authorize(permission)
+        if call.service == "ram":
+            return _json(200, self.ram.act(call.action, call.params))
         if call.service == "sts":
             return _json(200, self.access.sts(call.action, call.params, key, self.roles))
         return _json(200, _once(self.places[call.region], action, call.params))

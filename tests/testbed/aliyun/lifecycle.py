@@ -126,6 +126,7 @@ def start_instances(region, p):
 
 def delete_instances(region, p):
     cloud, instances = region.account, _named(region, p)
+    require(not p.flag("DryRun"), "DRYRUN.SUCCESS", "This request is a dryrun request.")
     is_ready = all(time.time() - each.launched_at >= cloud.initializing for each in instances)
     require(is_ready, "IncorrectInstanceStatus.Initializing", _WRONG_STATE, 403)
     _require_state(instances, "stopped", *["running", "pending"] * p.flag("Force"))

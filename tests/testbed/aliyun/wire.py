@@ -20,6 +20,7 @@ PRODUCTS = {
     "2015-04-01": "sts",
     "2017-06-26": "nas",
     "2020-05-10": "quotas",
+    "2015-05-01": "ram",
 }
 # What the gateway reads, and does not pass on.
 COMMON = {
@@ -29,6 +30,12 @@ COMMON = {
 # The parameters of the calls whose SDK is not installed.
 _WITHOUT_SDK = {
     "quotas:ListProductQuotas": r"ProductCode|QuotaActionCode|Dimensions\.[1-9]\.(Key|Value)",
+    "ram:AttachPolicyToRole": "PolicyType|PolicyName|RoleName",
+    "ram:CreatePolicy": "PolicyName|PolicyDocument|Description",
+    "ram:CreatePolicyVersion": "PolicyName|PolicyDocument|SetAsDefault|RotateStrategy",
+    "ram:CreateRole": "RoleName|AssumeRolePolicyDocument|Description|MaxSessionDuration",
+    "ram:GetRole": "RoleName",
+    "ram:UpdateRole": "RoleName|NewAssumeRolePolicyDocument|NewDescription|NewMaxSessionDuration",
     "sts:AssumeRole": "RoleArn|RoleSessionName|DurationSeconds|ExternalId|Policy",
     "sts:GetCallerIdentity": "",
 }
@@ -134,7 +141,7 @@ def check_names(product, action, parameters):
 @cache
 def _known_names(product, action):
     """A pattern of every name that the SDK's request class can send."""
-    if product in ("sts", "quotas"):
+    if product in ("sts", "quotas", "ram"):
         names = _WITHOUT_SDK.get(f"{product}:{action}")
         return None if names is None else re.compile(names)
     version = next(key for key in PRODUCTS if PRODUCTS[key] == product).replace("-", "")

@@ -5,8 +5,10 @@ import secrets
 from datetime import UTC, datetime, timedelta
 
 from ..cloud import Refusal
+from ..cloud.policies import allows, listed
+from . import iam
 from .backend import ACCOUNT
-from .common import like, tag_dict
+from .common import tag_dict
 
 _IDENTITIES = {
     "user": ("AIDATESTUSER", f"arn:aws:iam::{ACCOUNT}:user/team/alice"),
@@ -37,7 +39,7 @@ _NAMING += ("NetworkInterfaceId", "ImageId", "SubnetId", "SecurityGroupIds", "Gr
 class Account:
     def __init__(self):
         self.identity = "user"  # Or role, root, or an ARN.
-        self.policy = None  # An IAM policy document. None allows everything.
+        self.policy = None  # The user's IAM policy document. None allows everything.
         self.needed = set()  # The IAM actions that the calls so far needed.
         self.has_spot_role = True  # A new account lacks it, and the first spot launch makes it.
         self.mfa_codes = set()  # Each works once.
@@ -61,6 +63,10 @@ class Account:
 
     def api_get_caller_identity(self, call):
         user, arn = _IDENTITIES.get(self.identity, ("AIDA" + self.identity[-12:], self.identity))
+        if session := self.role_sessions.get(self.key_of(call)):
+            role, instance = session
+            user = f"AROATESTROLE:{instance.id}"
+            arn = f"arn:aws:sts::{ACCOUNT}:assumed-role/{role.name}/{instance.id}"
         return {
             "Account": self._accounts.get(self.key_of(call), ACCOUNT),
             "Arn": arn,
@@ -85,7 +91,8 @@ class Account:
             raise self.error("expired", call)
         for action, resource, context in self._needs(call):
             self.needed.add(action)
-            if not self._allows(action, resource, {"aws:RequestedRegion": call.region, **context}):
+            context["aws:RequestedRegion"] = call.region
+            if not self._allows(call, action, resource, context):
                 if action == "iam:CreateServiceLinkedRole":
                     code = "AuthFailure.ServiceLinkedRoleCreationNotPermitted"
                     raise Refusal(code, "You may not create the service-linked role for Spot.", 403)
@@ -109,6 +116,8 @@ class Account:
                 held = {f"{s}:ResourceTag/{k}": v for k, v in tags.items() for s in ("aws", "ec2")}
                 prefix = id.split("-")[0]
                 yield action, _arn(call.region, _KINDS.get(prefix, prefix), id), asked | held
+        elif call.service == "iam":
+            yield from iam.needs(call)
         elif call.service != "sts":
             yield action, "*", {}
 
@@ -135,7 +144,7 @@ class Account:
         params = call.params
         for part in (params, *params.get("NetworkInterfaces", [])):
             for key in _NAMING:
-                yield from _listed(part.get(key, []))
+                yield from listed(part.get(key, []))
         if call.action == "CreateSecurityGroup":
             yield params.get("VpcId", "vpc-default")
         elif group := params.get("Placement", params).get("GroupName"):
@@ -148,38 +157,10 @@ class Account:
             yield found[0]["AllocationId"] if found else "eipalloc-unknown"
             yield from (address["NetworkInterfaceId"] for address in found)
 
-    def _allows(self, action, resource, context):
-        if self.policy is None:
-            return True
-        effects = set()
-        for statement in _listed(self.policy["Statement"]):
-            assert statement.keys() <= {"Sid", "Effect", "Action", "Resource", "Condition"}
-            if (
-                any(like(action.lower(), a.lower()) for a in _listed(statement["Action"]))
-                and any(like(resource, pattern) for pattern in _listed(statement["Resource"]))
-                and all(
-                    _holds(operator, context.get(key), _listed(wanted))
-                    for operator, tests in statement.get("Condition", {}).items()
-                    for key, wanted in tests.items()
-                )
-            ):
-                effects.add(statement["Effect"])
-        return effects == {"Allow"}
-
-
-def _holds(operator, value, wanted):
-    if operator == "Null":
-        return (value is None) == (str(wanted[0]).lower() == "true")
-    quantifier, _, operator = operator.rpartition(":")
-    negated = "Not" in operator
-    if value is None:
-        lenient = operator.endswith("IfExists") or (negated and not quantifier)
-        return lenient or quantifier == "ForAllValues"
-    compare = {"StringEquals": str.__eq__, "StringLike": like, "ArnLike": like}[
-        operator.removesuffix("IfExists").replace("Not", "")
-    ]
-    results = [any(compare(one, other) for other in wanted) != negated for one in _listed(value)]
-    return all(results) if quantifier == "ForAllValues" else any(results)
+    def _allows(self, call, *need):
+        if session := self.role_sessions.get(self.key_of(call)):
+            return allows(session[0].policies.values(), *need)
+        return self.policy is None or allows([self.policy], *need)
 
 
 def _tag_keys(tags):
@@ -189,7 +170,3 @@ def _tag_keys(tags):
 
 def _arn(region, kind, id):
     return f"arn:aws:ec2:{region}:{'' if kind == 'image' else ACCOUNT}:{kind}/{id}"
-
-
-def _listed(value):
-    return value if isinstance(value, list) else [value]

@@ -9,6 +9,7 @@ from ..cloud import Call, Refusal, SimulatedCloud
 from . import wire
 from .account import Account
 from .common import invalid, tag_list
+from .iam import Iam
 from .images import Images
 from .inspection import Inspection
 from .instances import Instances
@@ -32,10 +33,20 @@ _STS = {
 
 
 class SimulatedAws(
-    Account, Market, Images, Network, Resources, Launching, Instances, Inspection, SimulatedCloud
+    Account,
+    Iam,
+    Market,
+    Images,
+    Network,
+    Resources,
+    Launching,
+    Instances,
+    Inspection,
+    SimulatedCloud,
 ):
     name = "aws"
     small, large = "g6.xlarge", "p5.48xlarge"
+    ENDPOINT_VARIABLE = "AWS_ENDPOINT_URL"
     HOLD_QUOTA = ("pending", "running", "shutting-down")
     ERRORS: ClassVar = {
         "capacity": ("InsufficientInstanceCapacity", "We do not have sufficient capacity.", 500),
@@ -55,7 +66,7 @@ class SimulatedAws(
         self.page_size = 1000  # The most that one page of any listing holds.
         self.empty_pages = False  # Every listing starts with a page that holds only a token.
         self._pages, self._unknown = {}, {}
-        for part in (Account, Market, Images, Network, Resources, Launching):
+        for part in (Account, Iam, Market, Images, Network, Resources, Launching):
             part.__init__(self)
 
     @property

@@ -1,9 +1,9 @@
 """Ids, tags and filters, which all of EC2's resources have."""
 
-import re
 import secrets
 
 from ..cloud import Refusal
+from ..cloud.policies import like
 
 
 def new_id(prefix):
@@ -49,11 +49,6 @@ def requested_tags(params, *kinds):
             raise invalid("Tag specification must have at least one tag")
         found[kind] = checked_tags(entry["Tags"])
     return found
-
-
-def like(value, pattern):
-    """With AWS's wildcards, * and ?."""
-    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), value))
 
 
 def filtered(items, params, paths):

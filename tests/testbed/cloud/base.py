@@ -1,5 +1,7 @@
 """The controls that are the same for every simulated cloud, so that one test drives them all."""
 
+from contextlib import contextmanager
+from functools import partial
 from typing import ClassVar
 
 from .catalog import Catalog
@@ -13,6 +15,7 @@ class SimulatedCloud(Service, Catalog, Fleet):
     name: ClassVar[str]
     small: ClassVar[str]  # A type with one GPU.
     large: ClassVar[str]  # A type with eight.
+    ENDPOINT_VARIABLE: ClassVar[str]  # It leads the SDK to an address.
     LAUNCH, LIST, TERMINATE = "RunInstances", "DescribeInstances", "TerminateInstances"
     HOLD_QUOTA = ("pending", "running")  # The states in which an instance counts against it.
 
@@ -41,6 +44,39 @@ class SimulatedCloud(Service, Catalog, Fleet):
         """Make an instance, an address, a disk and a group in the first region that are somebody
         else's, and are called `name`. Return a function that describes their present state."""
         raise NotImplementedError
+
+    def role_facts(self, instance):
+        """A new key of the instance's role, by its paths in the metadata service. Or nothing."""
+        raise NotImplementedError
+
+    def give_role(self, instance):
+        """A host with a role also reaches the API, on its own loopback. Repeat it for a new key."""
+        if facts := self.role_facts(instance):
+            instance.metadata.facts |= facts
+            variables = {self.ENDPOINT_VARIABLE: f"http://127.0.0.1:{self.port}"}
+            answer = partial(self._answer, machine=instance)
+            instance.metadata.add_service(self.port, answer, variables)
+
+    def add_controller_role(self, owner="", **grants):
+        """Do what `gpulaunch init` does, and return the role's name. Keywords are its `Grants`."""
+        from gpulaunch.clouds import registry
+        from gpulaunch.clouds.roles import Grants
+        from gpulaunch.spec.rental import Rental
+
+        roles = registry.roles(self.name)
+        plan = roles.plan(roles.owner(Rental(owner=owner)), Grants(**grants))
+        roles.make(plan)
+        return plan[-1].name
+
+    @contextmanager
+    def client_cut_off(self, *open_ports):
+        """As `Bed.laptop_cut_off`, and only machines reach the API."""
+        with self.bed.laptop_cut_off(*open_ports):
+            self._is_client_cut_off = True
+            try:
+                yield
+            finally:
+                self._is_client_cut_off = False
 
     def zone_of(self, call):
         """The zone that a launch request names."""

@@ -77,6 +77,9 @@ class Fleet:
     def state_changed(self, instance):
         """For what goes with a state, such as disks and addresses. The lock is held."""
 
+    def give_role(self, instance):
+        """Put the keys of its role, if it has one, in its metadata. The lock is held."""
+
     def living(self):
         with self.lock:
             return [i for i in self.instances.values() if i.living and not i.stranger]
@@ -153,6 +156,7 @@ class Fleet:
             instance.unlisted = 0 if instance.stranger else self._lag
             facts = {"instance-id": instance.id}
             instance.metadata = Metadata(self.name, facts, instance.tokens_required)
+            self.give_role(instance)
             if self.boot and not instance.stranger:
                 instance.host = self._new_host(instance)
         self.update_network()

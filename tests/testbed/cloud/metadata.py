@@ -24,7 +24,9 @@ class Metadata:
         self.requests = []  # (method, path, status)
         self._header = f"X-{'aws-ec2' if flavour == 'aws' else 'aliyun-ecs'}-metadata-token"
         self._tokens = {}
-        self._server = None
+        self._servers = []
+        self._answers = {_PORT: self._answer}
+        self._variables = {}
 
     @property
     def environment(self):
@@ -32,7 +34,12 @@ class Metadata:
             for_boto = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": _ENDPOINT}
         else:
             for_boto = {"AWS_EC2_METADATA_DISABLED": "true"}
-        return {"GPULAUNCH_METADATA_ENDPOINT": _ENDPOINT, **for_boto}
+        return {"GPULAUNCH_METADATA_ENDPOINT": _ENDPOINT, **for_boto, **self._variables}
+
+    def add_service(self, port, answer, variables):
+        """Before the first boot: serve that port too, and lead the host's programs to it."""
+        self._answers[port] = answer
+        self._variables |= variables
 
     def expire_tokens(self):
         self._tokens.clear()
@@ -41,15 +48,14 @@ class Metadata:
         def inside():
             with open(f"/proc/{pid}/ns/net") as network:
                 assert not _libc.setns(network.fileno(), _NEW_NETWORK)
-            return Server(self._answer, _PORT)
+            return [Server(answer, port) for port, answer in self._answers.items()]
 
         with ThreadPoolExecutor(1) as thread:  # The thread, and only it, moves into the host.
-            self._server = thread.submit(inside).result()
+            self._servers = thread.submit(inside).result()
 
     def close(self):
-        if self._server:
-            self._server.close()
-            self._server = None
+        while self._servers:
+            self._servers.pop().close()
 
     def _answer(self, request):
         status, text = self._look_up(request)
@@ -83,16 +89,16 @@ class Metadata:
     def _notices(self):
         found = {}
         if self.ends_at and self.flavour == "aws":
-            action = {"action": "terminate", "time": _stamp(self.ends_at)}
+            action = {"action": "terminate", "time": stamp(self.ends_at)}
             found["spot/instance-action"] = json.dumps(action)
-            found["spot/termination-time"] = _stamp(self.ends_at)
+            found["spot/termination-time"] = stamp(self.ends_at)
         elif self.ends_at:
-            found["instance/spot/termination-time"] = _stamp(self.ends_at)
+            found["instance/spot/termination-time"] = stamp(self.ends_at)
         if self.at_risk_since and self.flavour == "aws":
-            risk = {"noticeTime": _stamp(self.at_risk_since)}
+            risk = {"noticeTime": stamp(self.at_risk_since)}
             found["events/recommendations/rebalance"] = json.dumps(risk)
         return found
 
 
-def _stamp(moment):
+def stamp(moment):
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -18,6 +18,7 @@ class Call:
     request: object = field(default=None, repr=False)
     error: str | None = None  # The code that it was refused with.
     dropped: bool = False  # A `before_call` hook may set it: the request never arrives.
+    machine: object = field(default=None, repr=False)  # The Instance that sent it, if one did.
 
     @property
     def changes(self):
@@ -50,6 +51,7 @@ class Service:
         self.before_call, self.after_call = [], []
         self.bugs = []  # Of the simulation itself, or calls that it does not know.
         self._faults = []
+        self._is_client_cut_off = False
         self._server = Server(self._answer)
         self.port = self._server.port
 
@@ -90,9 +92,12 @@ class Service:
         """Undo `fail`, `throttle`, `lose_reply` and `expire_credentials`."""
         self._faults.clear()
 
-    def _answer(self, request):
+    def _answer(self, request, machine=None):
+        if self._is_client_cut_off and not machine:
+            return None
         try:
             call = self.parse(request)
+            call.machine = machine
             self.calls.append(call)
             for hook in list(self.before_call):
                 hook(call)

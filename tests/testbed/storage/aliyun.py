@@ -38,6 +38,10 @@ class AliyunWithStorage(Disks, SimulatedAliyun):
         """The instance that holds each, or None."""
         return {id: disk["InstanceId"] or None for id, disk in self.disks.items()}
 
+    def tags_by_resource(self, region):
+        disks = {f"disk/{id}": _tags_of(disk) for id, disk in self.disks.items()}
+        return super().tags_by_resource(region) | disks
+
     def serial_of(self, id):
         return id.removeprefix("d-")
 
@@ -77,7 +81,7 @@ class AliyunWithStorage(Disks, SimulatedAliyun):
             disk
             for disk in self.disks.values()
             if disk["ZoneId"] in region.zones
-            if p.matches(disk, {tag["TagKey"]: tag["TagValue"] for tag in disk["Tags"]["Tag"]})
+            if p.matches(disk, _tags_of(disk))
         ]
         return wire.page(p, _ripen(found, "Creating", "Available"), "Disks", "Disk")
 
@@ -132,6 +136,10 @@ class AliyunWithStorage(Disks, SimulatedAliyun):
 
     def _targets_of(self, p):
         return [t for t in self.targets.values() if t["FileSystemId"] == p["FileSystemId"]]
+
+
+def _tags_of(disk):
+    return {tag["TagKey"]: tag["TagValue"] for tag in disk["Tags"]["Tag"]}
 
 
 def _ripen(things, before, after):
