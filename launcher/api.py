@@ -76,6 +76,8 @@ class Job(TaskGroup):
         max_recoveries: int | None = None,
         recovery_timeout: float | str | None = None,
         hang_timeout: float | str | None = None,
+        spares: int | None = None,
+        save_time: float | str | None = None,
         stop_signal: str | None = None,
         backup_limit: int | str | None = None,
         notify: str | Sequence[str] | None = None,

@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
             awareness = StopAwareness(stem, argv)
             ending = {"rank": rank, **_run(argv, log, awareness), "time": time.time()}
         has_finished = not (ending["code"] or ending["stopped"]) and awareness.is_surely_unaware()
-        ending["asked"] = _is_asked() and not has_finished
+        ending["asked"] = (_is_asked() or _has_notice()) and not has_finished
         if os.path.exists(stopped_mark):  # Auto-resume has saved. Its status was for any shell.
             ending.update(code=0, asked=True)
         file.seek(0)
@@ -111,6 +111,12 @@ def _watch(command: subprocess.Popen[bytes], kills: deque[int]) -> None:
         if wanted and _is_asked():
             command.send_signal(signal.Signals[wanted])
             wanted = None
+
+
+def _has_notice() -> bool:
+    """A script may learn of a notice by itself, and stop before the stop file appears."""
+    stop_file = os.environ.get("GPULAUNCH_STOP_FILE")
+    return bool(stop_file and os.path.exists(os.path.join(os.path.dirname(stop_file), "notice")))
 
 
 def _is_asked() -> bool:

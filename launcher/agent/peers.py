@@ -32,6 +32,7 @@ METHODS = {
     "drop": "drop_replicas",
     "discard": "discard",
     "holding": "holding",
+    "margin": "notice_margin",
 }
 
 
@@ -137,3 +138,7 @@ class PeerClient:
     def holding(self, attempt: int, blobs: list[str]) -> Holding:
         """Ask which of these blobs it keeps for the client. It answers once its workers end."""
         return cast(Holding, self._ask("holding", attempt=attempt, blobs=blobs))
+
+    def notice_margin(self, attempt: int, machine: int, seconds: float) -> float:
+        """Ask machine 0 how much of a machine's notice of `seconds` must be left for the save."""
+        return cast(float, self._ask("margin", attempt=attempt, machine=machine, seconds=seconds))

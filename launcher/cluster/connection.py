@@ -51,6 +51,11 @@ class Connection:
         return bool(self._channel and self._channel.is_open)
 
     @property
+    def silent_seconds(self) -> float | None:
+        """How long ago the machine was last heard. None if it never was."""
+        return self._channel.silent_seconds if self._channel else None
+
+    @property
     def agent(self) -> AgentClient:
         """A client that connects again, and repeats its request, when the channel is lost."""
         return AgentClient(self)

@@ -39,6 +39,7 @@ class RunFolder:
         self.downloaded = f"{root}/downloaded"  # The newest generation that the client has.
         # From the run daemon:
         self.port = f"{root}/port"
+        self.stop_time = f"{root}/stop-time"  # An earlier release's daemon writes none.
         self.report = f"{root}/news"
         self.knows_blob_forms = f"{root}/blob-forms"  # The first release's daemon knows only one.
 

@@ -22,6 +22,8 @@ from .client import AgentClient
 from .login import CANNOT_WRITE
 from .stream import Stream, WatchedStream
 
+HEARTBEAT_SECONDS = 1
+
 _WANT_SOURCE = b"gpulaunch agent wanted"
 # The agent is unpacked once for each version, because what outlives the connection needs it there.
 _LOADER = f"""\
@@ -80,7 +82,7 @@ class Channel:
                 login=not machine.is_local, env=dict(machine.identity), activate=machine.activate
             ),
             "compress": self._compress,
-            "heartbeat": silence_seconds() / 5,
+            "heartbeat": min(HEARTBEAT_SECONDS, silence_seconds() / 5),
         }
         self._stream.start(f"{_LOADER}start({machine.state!r}, {version!r}, **{options!r})")
         if self._stream.read_until(wire.GREETING, _WANT_SOURCE) != wire.GREETING:
@@ -91,6 +93,11 @@ class Channel:
     @property
     def is_open(self) -> bool:
         return self._stream.error is None
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long ago the last byte came from the agent."""
+        return self._stream.silent_seconds
 
     @property
     def agent(self) -> AgentClient:

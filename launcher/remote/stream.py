@@ -106,6 +106,10 @@ class WatchedStream:
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._quiet_since
+
     def start(self, program: str) -> None:
         """Have the Python process at the far end run a program."""
         self.send(b"\n" * 8)  # For a start-up file that reads its input.
@@ -152,7 +156,7 @@ class WatchedStream:
 
     def _watch(self) -> None:
         while not self._closed.wait(self._silence / 10):
-            if time.monotonic() > self._quiet_since + self._silence:
+            if self.silent_seconds > self._silence:
                 self.close(
                     Unreachable(
                         f"{self.label} has not answered for {self._silence:g} s",

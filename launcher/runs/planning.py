@@ -12,7 +12,6 @@ from typing import Any
 
 from ..clouds import registry
 from ..clouds.base import Needs, Preview, Request
-from ..cluster import machines
 from ..cluster.machines import reusable
 from ..common import file_tree
 from ..common.protocol.storage import ARCHIVE_ENDINGS
@@ -27,7 +26,7 @@ from ..remote.selection import RUNS_FOLDER, Selection, select
 from ..spec import command_options, launchers, storage, uv
 from ..spec.command import Command
 from ..spec.run import RunSpec
-from . import buckets, provenance, worst_case
+from . import buckets, provenance, spares, worst_case
 from .record import run_numbers
 from .redaction import redacted
 
@@ -113,6 +112,12 @@ def preview(cloud: str, name: str, wanted: Request, online: bool) -> tuple[Previ
     return replace(seen, machines=facts), False
 
 
+def preview_run(spec: RunSpec, online: bool) -> tuple[Preview, bool]:
+    """Return the `preview` of a run: the machines that train, at a price that covers its spares."""
+    seen, is_new_job = preview(spec.cloud, spec.name, spares.request_for(spec), online)
+    return spares.set_apart(seen, spec.spares), is_new_job
+
+
 def plan(
     spec: RunSpec,
     output: Path | None = None,
@@ -126,7 +131,7 @@ def plan(
     `online`, nothing is asked of a cloud or a host, and placeholders stand for their answers.
     """
     services.check(spec.notify)
-    seen, is_new_job = preview(spec.cloud, spec.name, machines.request_for(spec), online)
+    seen, is_new_job = preview_run(spec, online)
     spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
     if online:
         spec = buckets.resolve(spec)

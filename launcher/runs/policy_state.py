@@ -34,6 +34,13 @@ class Rules:
     recovery_timeout: float = field(default=1800, metadata=stored_as("patience"))
     can_move: bool = False  # To another zone.
     may_destroy: bool = True  # Not the user's own hosts.
+    spares: int = 0
+    # The next attempt is prepared while the workers train. Not so in an earlier release's run.
+    prepares_ahead: bool = False
+
+    @property
+    def machines_to_hold(self) -> int:
+        return self.max_machines + self.spares
 
 
 @dataclass
@@ -48,8 +55,11 @@ class Member:
     is_active: bool = field(default=False, metadata=stored_as("is_seated"))
     is_leaving: bool = False
     notice_ends: float | None = field(default=None, metadata=stored_as("until"))
+    # If it is leaving: when the workers must stop at the latest. None until it has said so.
+    stop_at: float | None = 0
     returns: bool = False  # Its notice is a rehearsal, after which it can be used again.
     is_at_risk: bool = False  # It has had a rebalance recommendation.
+    is_suspected: bool = False  # It has just fallen silent, and other machines are trying it.
     # It may have the only copy of the checkpoint of one that has left.
     may_hold_last_replica: bool = field(default=False, metadata=stored_as("is_refuge"))
     # It was rented to probe, from close by, the machines that do not answer the client.
@@ -62,6 +72,10 @@ class Member:
     @property
     def is_staying(self) -> bool:
         return self.is_alive and not self.is_leaving
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.is_at_risk or self.is_suspected
 
     @property
     def is_preempted(self) -> bool:
@@ -91,14 +105,19 @@ class PolicyState:
     is_training: bool = False
     is_asked: bool = False  # The workers have been asked to save and stop.
     is_halting: bool = False  # They are being ended.
-    is_growing: bool = False  # It is to end so that spare machines can join.
+    is_growing: bool = False  # It is to end so that more machines can join.
     is_saving_early: bool = False  # It is to end so that the workers save, as a machine is at risk.
     had_notice: bool = False
     halt_at: float | None = None
     is_draining: bool = field(default=False, metadata=stored_as("is_securing"))
 
+    # The next attempt, while this one trains:
+    next_machines: list[str] = field(default_factory=list)  # By node rank.
+    is_next_prepared: bool = False
+
     # Checkpoints and budgets:
     has_saved: bool = False
+    longest_save: float = 0  # Seconds, with its copies. 0 until one has been timed.
     commits: bool = False  # The script uses the helper, so it saves when it is asked to.
     early_save_at: float = 0  # When the workers were last asked to save early.
     restarts: int = 0
@@ -143,6 +162,13 @@ class PolicyState:
         """How many machines the next attempt can count on."""
         members = self.members.values()
         return sum(m.is_staying or m.stage == WIPING or (m.is_alive and m.returns) for m in members)
+
+    @property
+    def rented_spares(self) -> list[str]:
+        """The ids of the spares that the run has added to its job."""
+        staying = self._by_index([key for key, m in self.members.items() if m.is_staying])
+        spares = staying[self.rules.max_machines :] if self.rules.spares else []
+        return [key for key in spares if not self.members[key].is_preexisting]
 
     @property
     def wants_probe(self) -> bool:

@@ -116,6 +116,11 @@ class RunSpec:
         help="The longest wait for a replacement. [default: 30m; on hosts, the reconnect time]")
     hang_timeout: float | None = setting(None, kinds.TIME_LIMIT, RECOVERY,
         help="Fail a script that makes no progress this long.")
+    spares: int = setting(0, kinds.COUNT, RECOVERY,
+        help="More machines to keep set up, ready to take over. They bill like the others.")
+    save_time: float | None = setting(None, kinds.TIME, RECOVERY,
+        help="How long a save takes, until one has been timed. The workers train through a "
+        "notice only if that is known.")
     stop_signal: str = setting("", kinds.SIGNAL, RECOVERY,
         help="Send TERM, INT, HUP, USR1 or USR2 along with the stop file.")
     backup_limit: int = setting(10**9, kinds.SIZE, RECOVERY,
@@ -154,6 +159,11 @@ class RunSpec:
             )
         if self.shared_dir and self.checkpoint_store:
             raise UsageError("--checkpoint-store and --shared-dir exclude each other")
+        if self.spares and not self.max_recoveries:
+            raise UsageError(
+                "--spares would bill and never be used, with --max-recoveries 0",
+                "Leave one of them out.",
+            )
         if self.resume_args and self.command.ignores_more_arguments:
             raise UsageError(
                 "--resume-args would go to the shell, and never reach the script",

@@ -102,6 +102,8 @@ class RunContext:
             recovery_timeout=spec.recovery_timeout or default_timeout,
             can_move=can.can_move,
             may_destroy=can.may_destroy,
+            spares=spec.spares,
+            prepares_ahead=True,
         )
 
 

@@ -29,7 +29,7 @@ from .checkpoints.working_folders import WorkingFolders
 from .context import RunContext
 from .machines.liveness import LivenessMonitor
 from .machines.provision import Provisioner, ended_by
-from .policy import actions, events
+from .policy import actions, events, next_attempt
 from .results.evacuate import OutputEvacuator
 from .results.finish import Finisher
 from .results.rescue import OutputRescue
@@ -56,6 +56,7 @@ class ActionExecutor:
         self._evacuator = OutputEvacuator(ctx, liveness)
         self._restorer = Restorer(ctx, liveness)
         self._attempt: Attempt | None = None
+        self._has_started = threading.Event()  # That attempt's workers have, or never will.
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -86,7 +87,10 @@ class ActionExecutor:
                 self._spawn(self._rent, action)
             case actions.Prepare(keys) if conns := liveness.of(keys):
                 self._spawn(self._prepare, conns, self._indexes())
+            case actions.PrepareAttempt(keys):
+                self._spawn(self._prepare_attempt, keys, self._has_started)
             case actions.Launch(keys, is_started):
+                self._has_started = threading.Event()
                 self._attempt = Attempt(self._ctx, liveness, liveness.of(keys))
                 self._spawn(self._train, self._attempt, is_started)
             case actions.AskToStop() if self._attempt:
@@ -155,6 +159,19 @@ class ActionExecutor:
             return events.Prepared(indexes, self._ctx.failure_for(error))
         return events.Prepared(indexes)
 
+    def _prepare_attempt(
+        self, keys: tuple[str, ...], has_started: threading.Event
+    ) -> events.Event | None:
+        """Do what can be done for the next attempt while this one trains."""
+        ctx = self._ctx
+        while not (has_started.wait(0.1) or ctx.is_ending()):
+            pass
+        if list(keys) != ctx.policy.next_machines or has_started is not self._has_started:
+            return None
+        conns = self._liveness.of(keys)
+        self._restorer.prefetch([c for c in conns if c.machine.id not in ctx.record.active_ids])
+        return events.AttemptPrepared(keys)
+
     def _train(self, attempt: Attempt, is_started: bool) -> events.Event:
         """Take one attempt from its restore to its end, and collect if the run has succeeded."""
         ctx, record = self._ctx, self._ctx.record
@@ -164,6 +181,7 @@ class ActionExecutor:
                 ended = self._start_attempt(attempt)
         elif record.attempts:
             attempt.adopt()
+        self._has_started.set()
         if ended or record.state not in (RUNNING, FINISHING):
             attempt.close()
             ended = ended or events.Ended(is_cut_off=True)
@@ -241,10 +259,11 @@ class ActionExecutor:
         return ended
 
     def _drain(self, keys: tuple[str, ...]) -> events.Event:
-        before = self._liveness.conns
+        before, policy = self._liveness.conns, self._ctx.policy
+        spares = set(policy.ready) - set(next_attempt.by_node_rank(policy))
         try:
-            if self._ctx.record.attempts and not self._ctx.policy.is_training:
-                self._restorer.drain(self._liveness.of(keys))
+            if self._ctx.record.attempts and not policy.is_training:
+                self._restorer.drain(self._liveness.of(keys), self._liveness.of(spares))
         except (GpulaunchError, OSError):
             if not self._was_interrupted([*before, *self._liveness.conns]):
                 raise

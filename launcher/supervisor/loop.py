@@ -287,6 +287,8 @@ class Supervisor:
         self._liveness.stop()
         gone, pending = policy.having(RELEASING), policy.pending_indexes or ()
         leaving = [key for key, member in policy.members.items() if member.is_preempted]
+        # A download that has to be repeated may need the checkpoint that a spare has taken.
+        (leaving if record.may_fetch_more else gone).extend(policy.rented_spares)
         release = partial(self._finisher.release, self._remaining(), gone, leaving, pending)
         try:
             self._provisioner.retry_cloud(release, should_stop=self._ctx.is_cancel_requested)

@@ -29,6 +29,7 @@ WIRE = {
     "drop": ["attempt"],
     "discard": ["attempt", "pruned"],
     "holding": ["attempt", "blobs"],
+    "margin": ["attempt", "machine", "seconds"],
 }
 
 

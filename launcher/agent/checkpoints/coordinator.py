@@ -62,6 +62,7 @@ class CheckpointCoordinator:
         self._commit: tuple[str | None, bool] = (None, False)  # The last, and whether it was final.
         self._turn = threading.Lock()
         self._survey_seconds = 0.0
+        self._first_changed: dict[str, float] = {}  # When each file of the next save was seen.
         self._has_ended = False  # The workers have, on all machines.
         self._is_complete = False
         self._is_short_of_room = False
@@ -161,11 +162,18 @@ class CheckpointCoordinator:
     def _take_quiet(
         self, surveys: list[Survey], folders: list[FolderStatus], slack: float
     ) -> str | None:
-        if not any(folder.changed for folder in folders):
+        now, seen = time.monotonic(), self._first_changed
+        self._first_changed = {
+            path: seen.get(path, now) for folder in folders for path in folder.changed
+        }
+        if not self._first_changed:
             return None
         obstacle = self._detector.why_incomplete(folders, slack)
         if not obstacle:
-            self._take(surveys, shape=quiescence.shape_of(folders))
+            last_change = now - min(folder.quiet for folder in folders)
+            writing = max(0, last_change - min(self._first_changed.values()))
+            self._take(surveys, shape=quiescence.shape_of(folders), write_seconds=writing)
+            self._first_changed = {}
             self._detector.note_taken(folders)
         return obstacle
 
@@ -188,6 +196,7 @@ class CheckpointCoordinator:
         is_final: bool = False,
         save_seconds: float = 0,
         shape: list[int] | None = None,
+        write_seconds: float = 0,
     ) -> None:
         began = time.time()
         last, attempt = self.newest, self._attempt
@@ -223,7 +232,14 @@ class CheckpointCoordinator:
         self._note_shortage(replication.describe_shortage(files, holders, reports))
         seconds = save_seconds + time.time() - began
         self._announce(
-            {"name": name, "attempt": attempt, "commit": commit, "taken": taken, "seconds": seconds}
+            GenerationSummary(
+                name=name,
+                attempt=attempt,
+                commit=commit,
+                taken=taken,
+                seconds=seconds,
+                write_seconds=write_seconds,
+            )
         )
         # One save later, so that ranks which prune for themselves have had the time.
         self._discard([folder for folder in pruned if folder in self._pruned])

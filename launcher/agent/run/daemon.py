@@ -20,13 +20,14 @@ from ...common import metadata
 from ...common.checkpoints.generations import BlobStore
 from ...common.file_tree import Entry
 from ...common.protocol.checkpoints import (
+    GenerationSummary,
     Holding,
     Manifest,
     ReplicaReport,
     StagedFiles,
     Survey,
 )
-from ...common.protocol.run import Completion, Deadline, RunConfig, StartedAttempt
+from ...common.protocol.run import Completion, Deadline, RunConfig, StartedAttempt, StopTime
 from ...common.run_folder import RunFolder
 from ...common.state_files import load_json, save_json
 from ...common.threads import in_background
@@ -43,6 +44,7 @@ from ..files import results
 from ..peers import PeerClient, dispatch
 from . import lifecycle, stranded
 from .hold import Hold
+from .notice import Countdown, Margin
 
 if TYPE_CHECKING:
     import ssl
@@ -75,7 +77,9 @@ class RunDaemon:
         self._pruned: PrunedSaves | None = None  # On machine 0 of several.
         self._tls: ssl.SSLContext | None = None
         self._config_version: tuple[int, int] | None = None  # Of the attempt's, when last read.
-        self._relayed: CheckpointWatcher | None = None  # The attempt whose peers know of a notice.
+        self._margin: Margin | None = None  # On machine 0.
+        self._countdown: Countdown | None = None  # Once this machine has a notice.
+        self._relayed: CheckpointWatcher | None = None  # The attempt whose peers are told to stop.
         self._told: CheckpointWatcher | None = None  # The attempt in which a peer had a notice.
         self._hold: Hold | None = None  # That of the latest attempt whose workers have ended.
         self._uploaded: str | None = None  # The newest generation that the checkpoint store has.
@@ -85,6 +89,7 @@ class RunDaemon:
     def serve(self) -> None:
         """Work until the run is closed, or the process is told to end."""
         _touch(self._run.knows_blob_forms)
+        save_json(self._run.stop_time, StopTime(stop_at=None))
         save_json(self._run.port, self._listen())
         cloud = self._config["metadata"]
         if url := metadata.endpoint(cloud, os.environ):
@@ -184,6 +189,12 @@ class RunDaemon:
             raise OSError("its workers have not ended")
         return self._hold.holding(attempt, blobs)
 
+    def notice_margin(self, attempt: int, machine: int, seconds: float) -> float:
+        self._running(attempt)
+        if not (self._margin and self._coordinator):
+            raise OSError("it takes no generations")
+        return self._margin.of_notice(machine, seconds, self._coordinator.newest)
+
     def _running(self, attempt: int) -> CheckpointWatcher:
         """Refuse a peer that was given up for lost, and is at work on an attempt that is over."""
         watcher = self._current()
@@ -232,10 +243,10 @@ class RunDaemon:
             lifecycle.end_work(self._agent_dir, self._run.root, self._config["token"])
         if not watcher:
             return
-        has_notice = os.path.exists(self._run.notice)
-        if has_notice or (deadline and now >= deadline["ask"]):
+        is_due = self._is_notice_due(watcher)
+        if is_due or (deadline and now >= deadline["ask"]):
             _touch(watcher.run.stop_file)
-        if has_notice and self._relayed is not watcher:
+        if is_due and self._relayed is not watcher:
             self._relayed = watcher
             for machine, peer in enumerate(self._peers(watcher)):
                 if machine != watcher.machine:
@@ -243,6 +254,13 @@ class RunDaemon:
         if time.monotonic() > self._next_tidying:
             self._next_tidying = time.monotonic() + _TIDY_SECONDS
             self._tidy(watcher)
+
+    def _is_notice_due(self, watcher: CheckpointWatcher) -> bool:
+        """Return whether this machine has a notice, and the workers can train on no longer."""
+        if not self._countdown and (notice := load_json(self._run.notice)):
+            self._countdown = Countdown(notice, watcher)
+            in_background(self._countdown.keep_up, self._peers(watcher)[0])
+        return bool(self._countdown and self._countdown.is_over())
 
     def _current(self) -> CheckpointWatcher | None:
         """Return the latest attempt's watcher, and begin that attempt if it is new."""
@@ -260,7 +278,7 @@ class RunDaemon:
             in_background(self._coordinator.close)
         if self._pruned:
             self._pruned.close()
-        self._watcher, self._coordinator, self._pruned = watcher, None, None
+        self._watcher, self._coordinator, self._pruned, self._margin = watcher, None, None, None
         for kind in _ATTEMPT_RISKS:
             self._reporter.clear_risk(kind)
         last = self._blobs.newest()
@@ -270,8 +288,14 @@ class RunDaemon:
             self._pruned = PrunedSaves(watcher.run.checkpoints, partial(self._outputs, watcher))
             self._pruned.note(watcher.found_files())
         is_live, reporter = partial(self._is_live, watcher), self._reporter
+        self._margin = margin = Margin(watcher.config)
+
+        def announce(generation: GenerationSummary) -> None:
+            margin.note_save(generation)
+            reporter.announce(generation)
+
         self._coordinator = coordinator = CheckpointCoordinator(
-            watcher.config, self._peers(watcher), last, reporter, reporter.warn, reporter.announce
+            watcher.config, self._peers(watcher), last, reporter, reporter.warn, announce
         )
 
         def coordinate() -> None:

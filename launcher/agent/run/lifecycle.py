@@ -21,6 +21,7 @@ from ...common.protocol.run import (
     Notice,
     RunConfig,
     StartedAttempt,
+    StopTime,
 )
 from ...common.protocol.working_folder import LastAttempt
 from ...common.run_folder import ATTEMPT_SUFFIX, DAEMON_SUFFIX, RunFolder
@@ -69,7 +70,9 @@ def daemon_status(
         port = _living_port(agent_dir, run)
         if port is None:
             return None
-        status: DaemonStatus = {"port": port, "notice": load_json(run.notice), **read_report(run)}
+        stop_time: StopTime = load_json(run.stop_time) or StopTime()
+        notice = load_json(run.notice)
+        status: DaemonStatus = {"port": port, "notice": notice, **stop_time, **read_report(run)}
         if status != known:
             break
     return {"status": status, "time": time.time()}
@@ -144,7 +147,7 @@ def close_attempt(agent_dir: AgentPaths, root: str, attempt: int, command: str) 
     script_folder.unlink(run)
     return {
         **last_save,
-        "is_asked": os.path.exists(run.stop_file),
+        "is_asked": os.path.exists(run.stop_file) or os.path.exists(run.notice),
         "is_complete": os.path.exists(run.complete_file),
         "finale": load_json(run.completion),
     }

@@ -76,8 +76,7 @@ def imagenet(
     if has_own_input and (help_text := _ask_the_trainer(recipe(workers=1))):
         print(help_text, end="")
         return
-    wanted = machines.request_for(recipe(workers=1))
-    seen, _ = planning.preview(chosen["cloud"], chosen["name"], wanted, not switches.dry_run)
+    seen, _ = planning.preview_run(recipe(workers=1), online=not switches.dry_run)
     workers = worker_counts(chosen.get("launcher", ""), chosen.get("nproc_per_node"), seen.machines)
     launch(recipe(workers=sum(workers)), opening, switches)
 

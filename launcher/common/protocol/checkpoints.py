@@ -32,14 +32,19 @@ class Manifest(_ManifestFields, total=False):
     is_inherited: str  # If the run resumed from it: its address in an earlier run's store folder.
 
 
-class GenerationSummary(TypedDict):
-    """A generation that has all its replicas."""
-
+class _SummaryFields(TypedDict):
     name: str
     attempt: int
     commit: str | None
     taken: float
     seconds: float  # What saving and replicating it took.
+
+
+class GenerationSummary(_SummaryFields, total=False):
+    """A generation that has all its replicas."""
+
+    # If it is no commit, `seconds` has only the copying. Its files were seen to change this long.
+    write_seconds: float
 
 
 class BlobInventory(TypedDict):

@@ -23,7 +23,18 @@ class RunConfig(TypedDict):
     metadata: str  # Whose metadata service gives preemption notices: "aws", "aliyun" or empty.
 
 
-class AttemptConfig(TypedDict):
+class SaveTimes(TypedDict):
+    """Seconds that a save takes, with its copies. 0 is not known."""
+
+    stated: float  # By --save-time.
+    longest: float  # Of those in earlier attempts.
+
+
+class _LaterAttemptFields(TypedDict, total=False):
+    save_times: SaveTimes
+
+
+class AttemptConfig(_LaterAttemptFields):
     """What a run daemon is told for each attempt."""
 
     attempt: int
@@ -80,7 +91,13 @@ class DaemonReport(_ReportFields, total=False):
     has_rebalance: bool  # The cloud says that the machine may soon be taken back.
 
 
-class DaemonStatus(DaemonReport):
+class StopTime(TypedDict, total=False):
+    """When a notice leads to the stop file. Without the key, that is at once."""
+
+    stop_at: float | None  # By the machine's clock. None until there is a notice, and it is known.
+
+
+class DaemonStatus(DaemonReport, StopTime):
     """All that the supervisor hears of a living run daemon."""
 
     port: int

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...cluster.connection import Connection
-from ...common.protocol.run import AttemptConfig, AttemptResult
+from ...common.protocol.run import AttemptConfig, AttemptResult, SaveTimes
 from ...common.threads import in_background
 from ...diagnosis import cause as causes
 from ...diagnosis.cause import Cause
@@ -179,6 +179,7 @@ class Attempt:
             borrowed=restored.files.borrowed(follower.index),
             takes_generations=spec.takes_generations,
             is_committed=restored.is_committed,
+            save_times=SaveTimes(stated=spec.save_time or 0, longest=self._ctx.policy.longest_save),
         )
         follower.conn.agent.begin_attempt(follower.paths.root, config, now=time.time())
 

@@ -78,6 +78,20 @@ class ReplicaIndex:
         show: Show,
     ) -> None:
         """Put its blobs on each machine: from other machines, or else through the client."""
+        missing = self.gather_from_peers(found, conns, address_of)
+        if wanted := {blob for blobs in missing.values() for blob in blobs}:
+            self.download(found, show, wanted)
+            entries = _holding(wanted, file_tree.scan(self.local.folder))
+            needy = [conn for conn, blobs in missing.items() if blobs]
+            broadcast(needy, Path(self.local.folder), entries, self._blob_folder, "copy", show)
+
+    def gather_from_peers(
+        self,
+        found: Generation,
+        conns: Sequence[Connection],
+        address_of: Callable[[Connection], DaemonAddress | None],
+    ) -> dict[Connection, list[str]]:
+        """Have each machine fetch its blobs from the others. Return those that each still lacks."""
         holding = {conn for holders in found.holders.values() for conn in holders}
         addresses = {conn: address_of(conn) for conn in holding}
         involved = [*conns, *addresses]
@@ -92,11 +106,7 @@ class ReplicaIndex:
 
         missing = on_live(conns, gather, lambda: any(conn.given_up for conn in involved))
         raise_if_lost(involved)
-        if wanted := {blob for blobs in missing.values() for blob in blobs}:
-            self.download(found, show, wanted)
-            entries = _holding(wanted, file_tree.scan(self.local.folder))
-            needy = [conn for conn, blobs in missing.items() if blobs]
-            broadcast(needy, Path(self.local.folder), entries, self._blob_folder, "copy", show)
+        return missing
 
     def download(self, found: Generation, show: Show, only: set[str] | None = None) -> None:
         """Bring its blobs to the client. `show` may raise, to end that."""

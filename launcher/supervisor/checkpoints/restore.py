@@ -69,11 +69,22 @@ class Restorer:
         record.note_kept(shared["taken"] if shared else restored.taken)
         return restored
 
-    def drain(self, leaving: Sequence[Connection]) -> None:
-        """Return when the newest generation no longer depends on these machines."""
+    def prefetch(self, newcomers: Sequence[Connection]) -> None:
+        """Have machines that are to join fetch the newest generation, while the workers train.
+
+        What they miss, as when a later save overtakes them, is fetched at the restore.
+        """
+        liveness = self._liveness
+        with suppress(GpulaunchError, OSError):
+            if newcomers and (found := self._replicas.newest(liveness.with_daemon)):
+                self._replicas.gather_from_peers(found, newcomers, liveness.daemon_address)
+
+    def drain(self, leaving: Sequence[Connection], spares: Sequence[Connection] = ()) -> None:
+        """Return when the newest generation no longer depends on the machines that are leaving."""
         ctx, liveness = self._ctx, self._liveness
-        while not (staying := [conn for conn in liveness.with_daemon if conn not in leaving]):
-            if all(conn in leaving for conn in liveness.conns):
+        left_out = {*leaving, *spares}
+        while not (staying := [conn for conn in liveness.with_daemon if conn not in left_out]):
+            if left_out.issuperset(liveness.conns):
                 break
             ctx.raise_if_ending()
             time.sleep(0.02)

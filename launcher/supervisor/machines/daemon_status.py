@@ -41,13 +41,15 @@ class DaemonStatusReader:
                 seconds = generation["seconds"]
                 record.note_generation(generation["name"], seconds)
                 self._save_seconds.append(seconds)
-                self._ctx.post(events.Saved(generation["commit"] is not None, seconds))
+                writing = generation.get("write_seconds", 0)
+                self._ctx.post(events.Saved(generation["commit"] is not None, seconds, writing))
                 if self._ctx.spec.rental.shared_fs:
                     record.note_copy(SHARED_FS, generation)
             if notice := status["notice"]:
                 self._notice_seconds = self._notice_seconds or notice["seconds"]
-                until = notice["until"] + skew
-                self._ctx.post(events.Noticed(conn.machine.id, until, notice["returns"]))
+                until, stop_at = notice["until"] + skew, status.get("stop_at", 0)
+                stop_at = stop_at + skew if stop_at else stop_at
+                self._ctx.post(events.Noticed(conn.machine.id, until, notice["returns"], stop_at))
             elif status.get("has_rebalance"):
                 self._ctx.post(events.AtRisk(conn.machine.id))
             if (stored := status.get("stored")) and self._is_newer(STORE, stored["name"]):

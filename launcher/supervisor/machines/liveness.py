@@ -3,7 +3,8 @@
 A thread for each machine waits for its heartbeats, and `_check` looks at all of them ten times a
 second. A loss goes through `declare_lost`, and from there to the policy:
 
-- SILENT: it does not answer, and machines that do cannot reach it either (`_probe_indirectly`).
+- SILENT: it does not answer, and machines that do cannot reach it either. While the workers train,
+  that is found within seconds (`_check_suspect`), and otherwise by `_probe_indirectly`.
   After a cancel, a few seconds without an answer are enough (`_note_failed_try`).
 - GONE: its cloud no longer lists it (`_ask_cloud`).
 - STOPPED: it has shut down, and cannot be started again (`_start_stopped`).
@@ -31,9 +32,12 @@ from ...common.protocol.run import DaemonAddress, DaemonStatus
 from ...common.threads import in_background
 from ...errors import GpulaunchError, MachineError, Unreachable
 from ...parallel import combine, on_live
+from ...runs import record
+from ...runs.policy_state import READY
 from ...timeouts import reconnect_seconds, silence_seconds
 from ..context import RunContext
 from ..policy import events
+from . import suspects
 from .contact import ContactRisks
 from .daemon_status import DaemonStatusReader
 from .provision import Provisioner
@@ -63,6 +67,8 @@ class MachineStatus:
     error: MachineError | None = None  # Of the last try to reach it.
     has_warned: bool = False
     is_being_checked: bool = False  # It is being probed indirectly, or started.
+    is_suspect: bool = False  # It has just fallen silent, and other machines are trying it.
+    last_listed: float = -math.inf  # When its cloud was last asked, and said that it runs.
     is_gone: bool = False
     starts: int = 0
 
@@ -251,13 +257,19 @@ class LivenessMonitor:
         statuses = self._not_lost()
         connected = [status for status in statuses if status.conn.is_connected]
         self._check_contact(statuses, connected, now)
-        is_quiet = any(s.error or now > s.last_heard + LONG_POLL_SECONDS + 2 for s in statuses)
+        is_quiet = any(
+            s.error or suspects.is_silent(s.conn) or now > s.last_heard + LONG_POLL_SECONDS + 2
+            for s in statuses
+        )
         is_quiet |= self._risks.check_keys() and now > self._cloud_asked + _KEYS_SECONDS
         is_asking = self._cloud_question and not self._cloud_question.done()
         if is_quiet and now > self._cloud_asked + _CLOUD_SECONDS and not is_asking:
             # A slow cloud must not hold up the decision on a silent machine.
             self._cloud_question = in_background(self._ask_cloud)
         for status in statuses:
+            if not status.is_suspect and self._is_suspect(status):
+                status.is_suspect = True
+                in_background(self._check_suspect, status)
             if status not in connected:
                 self._check_silent(status, connected, now)
 
@@ -297,6 +309,29 @@ class LivenessMonitor:
                 does_cloud_answer=self._ctx.cloud.capabilities.has_api and self._has_cloud_answered,
                 are_packets_dropped=all(s.reason.endswith("timed out") for s in statuses),
             )
+
+    def _is_suspect(self, status: MachineStatus) -> bool:
+        """Return whether it has fallen silent during training. A set-up may well restart it."""
+        member = self._ctx.policy.members.get(status.conn.machine.id)
+        is_training = self._ctx.policy.is_training and self._ctx.record.state == record.RUNNING
+        is_ready = member is not None and member.stage == READY and not status.is_being_checked
+        return is_training and is_ready and suspects.is_silent(status.conn)
+
+    def _check_suspect(self, status: MachineStatus) -> None:
+        """Declare a machine lost if neither the client nor its peers hear it for a few seconds."""
+        conn, since = status.conn, self._ctx.clock.now() - suspects.SILENT_SECONDS
+        address = self.daemon_address(conn)
+        probers = [each for each in self.with_daemon if suspects.is_heard(each)][:_PROBERS]
+        if address and probers:
+            probe = in_background(suspects.is_unreachable, self._ctx, conn, address, probers)
+            if not wait([probe], suspects.REACHED_SECONDS).done:
+                self._ctx.post(events.Suspected(conn.machine.id, True))
+                # One that is stopping has a disk to keep, so the cloud must have said otherwise.
+                if probe.result() and status.last_listed > since and self._is_suspect(status):
+                    self.declare_lost(conn, events.SILENT, status.reason)
+                self._ctx.post(events.Suspected(conn.machine.id, False))
+        self._over.wait(suspects.REACHED_SECONDS)
+        status.is_suspect = False
 
     def _check_silent(
         self, status: MachineStatus, connected: list[MachineStatus], now: float
@@ -343,7 +378,7 @@ class LivenessMonitor:
 
     def _ask_cloud(self) -> None:
         """Declare the machines lost that the cloud no longer has, and start those that stopped."""
-        self._cloud_asked = self._ctx.clock.now()
+        asked = self._cloud_asked = self._ctx.clock.now()
         conns = self.conns  # Before the listing, which may not have one that joins meanwhile.
         try:
             listed = self._provisioner.job_machines()
@@ -355,10 +390,12 @@ class LivenessMonitor:
         self.partition.note_cloud(True, self._ctx.clock.now())
         # One that is stopping is judged once it has stopped, or has gone.
         states = {m.id: RUNNING if m.is_stopping else m.state for m in listed}
+        running = {m.id for m in listed if m.state == RUNNING and not m.is_stopping}
         if any(conn.machine.id not in states and not conn.given_up for conn in conns):
             self._provisioner.end_if_released()
         for conn in conns:
             state, status = states.get(conn.machine.id), self.statuses[conn.machine.id]
+            status.last_listed = asked if conn.machine.id in running else -math.inf
             if not state or (state == STOPPED and not self._ctx.cloud.capabilities.has_api):
                 self.declare_lost(conn, events.GONE, "it is gone")
             elif state == STOPPED and not status.is_being_checked:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from ... import records
 from ...clouds import registry
@@ -204,7 +205,7 @@ class Provisioner:
             self._logins_until = None
 
     def _bring_up(self) -> list[Connection]:
-        record, journal, fewest = self._ctx.record, self._ctx.journal, self._ctx.spec.min_machines
+        record, journal = self._ctx.record, self._ctx.journal
 
         def bring_up(count: int) -> list[Connection]:
             request = replace(machines.request_for(record.spec), count=count)
@@ -212,17 +213,29 @@ class Provisioner:
                 self._cloud, record.name, request, record.token, self._observer, awaits_cuda=False
             )
 
-        try:
-            conns = bring_up(record.machines)
-        except NoCapacity as error:
-            if not fewest or fewest >= record.machines:
-                raise
-            journal.warn(f"{error}\n  Asking for {count_text(fewest, 'machine')} instead.")
-            conns = bring_up(fewest)
-        record.note_job(conns[0].machine.job_id, [conn.machine for conn in conns])
+        for wanted, fewer in pairwise([*self._first_counts(), 0]):
+            try:
+                conns = bring_up(wanted)
+                break
+            except NoCapacity as error:
+                if not fewer:
+                    raise
+                journal.warn(f"{error}\n  Asking for {count_text(fewer, 'machine')} instead.")
+        training = [conn.machine for conn in conns if conn.index < record.machines]
+        record.note_job(conns[0].machine.job_id, training)
         count = count_text(len(conns), "machine")
         journal.say(f"{count} of {record.name} {'is' if len(conns) == 1 else 'are'} up.")
         return conns
+
+    def _first_counts(self) -> list[int]:
+        """Return how many machines to start with, and what else will do, in turn."""
+        record, rules = self._ctx.record, self._ctx.policy.rules
+        most = rules.machines_to_hold
+        listed = self._cloud.machines(record.name, online=False) if rules.spares else []
+        if listed and listed[0].job_id != record.token:
+            # The job's first machines stay in it. Spares that the policy adds later do not.
+            most = min(most, max(rules.max_machines, listed[-1].index + 1))
+        return list(dict.fromkeys([most, rules.max_machines, rules.min_machines]))
 
     def _add(
         self, indexes: Sequence[int], elsewhere: bool, leaving: Sequence[Machine]
@@ -232,12 +245,16 @@ class Provisioner:
         request = machines.request_for(record.spec)
         # The policy does the waiting, so that it can try fewer machines or another zone meanwhile.
         rental = replace(request.rental, wait_for_capacity=0)
-        request = replace(request, count=request.count or record.machines, rental=rental)
+        count = (request.count or record.machines) + record.spec.spares
+        request = replace(request, count=count, rental=rental)
         new = self._cloud.add(
             beside, indexes, request, self._observer, leaving=leaving, elsewhere=elsewhere
         )
         named = machines_text(indexes).capitalize()
-        self._ctx.journal.say(f"{named} joined, and will be renumbered when the workers restart.")
+        policy = self._ctx.policy
+        is_spare = record.spec.spares and policy.expected >= policy.rules.max_machines
+        role = "to be kept ready" if is_spare else "and will be renumbered when the workers restart"
+        self._ctx.journal.say(f"{named} joined, {role}.")
         return [Connection(self._cloud, machine) for machine in new]
 
     def _refreshed(self, machine: Machine) -> Machine:

@@ -34,6 +34,13 @@ class Prepare(Action):
 
 
 @dataclass(frozen=True)
+class PrepareAttempt(Action):
+    """Get the next attempt ready on these machines, by node rank. With none, drop it."""
+
+    machines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Launch(Action):
     """Restore a generation and start the workers, with the machines in this order."""
 

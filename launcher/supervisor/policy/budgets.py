@@ -52,7 +52,7 @@ def count_unexplained_stop(state: PolicyState, now: float) -> Iterator[Action]:
     """Count a stop file that appeared with no notice, growth or deadline behind it."""
     # The machines see the deadline by their own clocks, and act on it while the client sleeps.
     may_be_deadline = state.is_closing(now + _SKEW_SECONDS) or now <= state.wake_grace_until
-    if state.is_asked or state.is_halting or may_be_deadline:
+    if state.is_asked or state.is_halting or state.had_notice or may_be_deadline:
         return
     state.unexplained_stops += 1
     most = state.rules.max_recoveries
@@ -73,4 +73,5 @@ def unrecoverable(state: PolicyState, problem: str) -> Failure:
 
 
 def _is_spare(state: PolicyState, member: Member) -> bool:
-    return state.is_training and not member.is_active
+    is_surplus = state.rules.spares > 0 and state.expected > state.rules.max_machines
+    return (state.is_training or is_surplus) and not member.is_active

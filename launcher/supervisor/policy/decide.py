@@ -20,7 +20,7 @@ from ...runs.policy_state import (
     Member,
     PolicyState,
 )
-from . import actions, budgets, events, rebalance, steps
+from . import actions, budgets, events, next_attempt, rebalance, steps
 from .actions import Action, Say
 from .events import Event
 
@@ -52,6 +52,9 @@ def _opened(state: PolicyState, event: events.Opened, now: float) -> Actions:
     _tick(state, event.tick, now)
     _woke(state, events.Woke(), now)
     state.is_renting = state.is_draining = state.is_asked = state.is_halting = False
+    state.next_machines, state.is_next_prepared = [], False
+    for member in state.members.values():
+        member.is_suspected = False
     for key in state.having(PREPARING):
         state.members[key].stage = NEW
     if releasing := state.having(RELEASING):
@@ -96,10 +99,11 @@ def _broke(state: PolicyState, event: events.Broke, now: float) -> None:
 def _rented(state: PolicyState, event: events.Rented, now: float) -> Actions:
     if state.is_moving:
         for member in state.members.values():
-            member.is_leaving = True
+            if not member.is_leaving:
+                member.is_leaving, member.stop_at = True, None
         yield Say("The job moves to another zone.")
     # A probe machine may come up only after the partition has been resolved.
-    is_surplus = state.rules.may_destroy and state.expected >= state.rules.max_machines
+    is_surplus = state.rules.may_destroy and state.expected >= state.rules.machines_to_hold
     is_probe = state.wants_probe or is_surplus
     for key, index in event.indexes.items():
         new = Member(index, is_preexisting=event.are_preexisting, is_probe=is_probe)
@@ -121,7 +125,9 @@ def _refused(state: PolicyState, event: events.Refused, now: float) -> Actions:
     if state.is_closing(now):
         return
     if not state.refusals:
-        yield Say(f"no replacement yet: {event.reason}", is_warning=True)
+        is_for_spare = state.rules.max_machines <= state.expected < state.rules.machines_to_hold
+        wanted = "spare" if is_for_spare else "replacement"
+        yield Say(f"no {wanted} yet: {event.reason}", is_warning=True)
     state.refusals += 1
     if state.wants_probe and state.expected >= state.rules.min_machines:
         yield from _do_without_probe(state, event, now)
@@ -197,18 +203,42 @@ def _prepared(state: PolicyState, event: events.Prepared, now: float) -> Actions
             state.failed_setups = 0
         for key in keys:
             state.members[key].stage = NEW if event.was_interrupted else READY
+        spares = state.ready[state.rules.max_machines :] if state.rules.spares else []
+        if new := [state.members[key].index for key in spares if key in keys]:
+            yield Say(f"Ready to take over: {machines_text(new)}.")
 
 
 def _noticed(state: PolicyState, event: events.Noticed, now: float) -> Actions:
     member = state.members.get(event.machine)
-    if member and member.is_alive and member.notice_ends is None:
+    if not (member and member.is_alive):
+        return
+    is_training = member.is_active and state.is_training
+    if member.notice_ends is None:
         left = duration_text(max(0, event.until - now))
         yield Say(f"Machine {member.index} has had its notice, and goes in {left}.")
         budgets.count_loss(state, member, f"{machines_text([member.index])} was taken back")
-        if member.is_active and state.is_training:
-            state.had_notice = True
+        _hurry_rental(state, member)
+        state.had_notice |= is_training
         member.is_leaving = True
-        member.notice_ends, member.returns = event.until, event.returns
+        member.notice_ends, member.returns, member.stop_at = event.until, event.returns, None
+    left_to_train = (event.stop_at or now) - now
+    if member.stop_at is None and left_to_train >= 1 and is_training and not state.is_asked:
+        yield Say(
+            "The workers train on until their next machines are ready, "
+            f"for at most {duration_text(left_to_train)}."
+        )
+    member.stop_at = event.stop_at
+
+
+def _hurry_rental(state: PolicyState, member: Member) -> None:
+    """A replacement must not wait out the pauses between the requests for a spare."""
+    if member.is_active and state.rules.spares:
+        state.retry_at = state.refusals = 0
+
+
+def _suspected(state: PolicyState, event: events.Suspected, now: float) -> None:
+    if member := state.members.get(event.machine):
+        member.is_suspected = event.is_suspected
 
 
 def _lost(state: PolicyState, event: events.Lost, now: float) -> Actions:
@@ -222,6 +252,7 @@ def _lost(state: PolicyState, event: events.Lost, now: float) -> Actions:
     if member.is_staying:
         yield Say(f"lost {event.reason}", is_warning=True)
         budgets.count_sudden_loss(state, member, f"lost {event.reason}", now)
+        _hurry_rental(state, member)
     may_destroy = (
         event.how == events.SILENT and state.may_destroy(event.machine) and not state.is_cancelled
     )
@@ -286,10 +317,11 @@ def _saved(state: PolicyState, event: events.Saved, now: float) -> None:
     state.has_saved = True
     state.commits = event.is_committed
     state.recoveries = 0
+    state.longest_save = max(state.longest_save, event.seconds + event.write_seconds)
     if state.is_cancelled and state.halt_at and event.is_committed:
         # There is time for one more save, and not for a script that only trains on.
         state.halt_at = min(state.halt_at, now + SAVE_SECONDS + 3 * event.seconds)
-    if state.is_training and steps.can_grow(state):
+    if state.is_training and next_attempt.can_grow(state) and next_attempt.is_ready(state):
         # A script that heeds the stop file saves once more. Any other loses only this much.
         state.is_growing = True
         state.halt_at = state.halt_at or now + 2 * CANCEL_SECONDS + 3 * event.seconds
@@ -320,6 +352,8 @@ def _ended(state: PolicyState, event: events.Ended, now: float) -> Actions:
             state.failure = Failure(LimitReached.exit_status, f"{steps.AT_LIMIT}\n  {_MAY_BE_DONE}")
         else:
             yield Say(_MAY_BE_DONE)
+    if not event.is_own_end:
+        rebalance.swap_for_spares(state)
     if not event.is_own_end or state.is_cancelled:
         return
     may_restart = state.may_restart and not state.is_closing(now)
@@ -343,9 +377,11 @@ _HANDLERS: dict[type[Event], Callable[[PolicyState, Any, float], Actions | None]
     events.Rented: _rented,
     events.Refused: _refused,
     events.Prepared: _prepared,
+    events.AttemptPrepared: next_attempt.prepared,
     events.Noticed: _noticed,
     events.AtRisk: rebalance.at_risk,
     events.StopAwareness: rebalance.stop_awareness,
+    events.Suspected: _suspected,
     events.Lost: _lost,
     events.Faulty: _faulty,
     events.PartitionSuspected: _partition_suspected,

@@ -82,12 +82,20 @@ class Prepared(Event):
 
 
 @dataclass(frozen=True)
+class AttemptPrepared(Event):
+    """A `PrepareAttempt` has ended. What it could not do is left to the `Launch`."""
+
+    machines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Noticed(Event):
     """A machine has had a preemption notice, and goes at the time `until`."""
 
     machine: str
     until: float
     returns: bool = False  # It is a rehearsal, after which the same machine can be used again.
+    stop_at: float | None = 0  # When it will make the stop file. None until it has worked that out.
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,14 @@ class StopAwareness(Event):
     """The answer to a `CheckStopAwareness`."""
 
     heeds: bool
+
+
+@dataclass(frozen=True)
+class Suspected(Event):
+    """A machine has fallen silent and may be declared lost within seconds, or that is over."""
+
+    machine: str
+    is_suspected: bool
 
 
 @dataclass(frozen=True)
@@ -158,6 +174,7 @@ class Saved(Event):
 
     is_committed: bool
     seconds: float
+    write_seconds: float = 0  # Besides those, for a save that was not committed.
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """Saving early, when AWS says that a spot machine may soon be taken back.
 
 That recommendation has no deadline, and may come to nothing. So the workers are asked to stop but
-are never ended, start again on the same machines, and use up no budget. And only a script that
-commits its saves is asked: any other may not resume, or may be trained again after it has finished.
+are never ended, and use up no budget. They start again with a spare in that machine's place, or
+else on the same machines. And only a script that commits its saves is asked: any other may not
+resume, or may be trained again after it has finished.
 """
 
 from collections.abc import Iterator
 
 from ...runs.policy_state import PolicyState
-from . import actions, events
+from . import actions, events, next_attempt
 from .actions import Action, Say
 
 # A restart idles all machines, and a large job may get one recommendation after another.
@@ -32,9 +33,17 @@ def stop_awareness(state: PolicyState, event: events.StopAwareness, now: float) 
     if event.heeds:
         state.is_saving_early = True
         state.early_save_at = now
-        yield Say("The workers are asked to save, and will then go on with the same machines.")
+        machines = "a spare" if next_attempt.to_swap(state) else "the same machines"
+        yield Say(f"The workers are asked to save, and will then go on with {machines}.")
     else:  # It would train on, and its end might then be taken for a stop.
         yield Say("The workers are not asked to save, as none has read $GPULAUNCH_STOP_FILE.")
+
+
+def swap_for_spares(state: PolicyState) -> None:
+    """Between two attempts, let machines that are at risk go if spares can take their places."""
+    for key in next_attempt.to_swap(state):
+        if not state.members[key].is_suspected:
+            state.members[key].is_leaving = True
 
 
 def _may_interrupt(state: PolicyState, now: float) -> bool:

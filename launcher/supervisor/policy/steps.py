@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...errors import LimitReached
 from ...runs.policy_state import NEW, PREPARING, WIPING, Failure, PolicyState
-from . import actions
+from . import actions, next_attempt
 from .actions import Action
 
 Actions = Iterator[Action]
@@ -33,25 +33,19 @@ def next_steps(state: PolicyState, now: float) -> Actions:
         yield from _launch(state)
 
 
-def can_grow(state: PolicyState) -> bool:
-    """Return whether spares could join. It waits for all on their way, as a restart costs time."""
-    is_waiting = state.having(NEW) or state.having(PREPARING)
-    return not is_waiting and len(state.active) < min(len(state.ready), state.rules.max_machines)
-
-
 def rental_choices(state: PolicyState) -> list[tuple[int, bool]]:
     """Return what to ask the cloud for, in turn: how many machines, and whether in another zone."""
     rules, expected = state.rules, state.expected
     missing = rules.min_machines - expected
     if state.wants_probe and missing <= 0 and not state.replacement_failure:
         return [(1, False)]
-    # A run that never saves would lose all its work by growing.
-    may_grow = state.has_saved or not state.is_training or state.is_asked or state.is_halting
-    if (
-        expected >= rules.max_machines
-        or state.replacement_failure
-        or (missing <= 0 and not may_grow)
-    ):
+    if expected >= rules.machines_to_hold or state.replacement_failure:
+        return []
+    if expected >= rules.max_machines:
+        return list(dict.fromkeys([(rules.machines_to_hold - expected, False), (1, False)]))
+    # A run that never saves would lose all its work by growing, unless it has to restart anyway.
+    will_restart = state.had_notice or state.is_asked or state.is_halting
+    if missing <= 0 and state.is_training and not (state.has_saved or will_restart):
         return []
     here = [(rules.max_machines - expected, False), (max(missing, 1), False)]
     elsewhere = (
@@ -64,18 +58,30 @@ def rental_choices(state: PolicyState) -> list[tuple[int, bool]]:
 
 def _steer(state: PolicyState, now: float) -> Actions:
     active = [state.members[key] for key in state.active]
-    if state.commits and can_grow(state):
+    if not next_attempt.can_grow(state):
+        state.is_growing &= state.is_asked  # The machines that it waited for have gone again.
+    elif state.commits:
         state.is_growing = True
-    wants_restart = state.is_growing or state.is_saving_early
-    should_ask = state.is_closing(now) or wants_restart or any(m.is_leaving for m in active)
     times = [state.halt_at, state.end_at, *(member.notice_ends for member in active)]
     should_halt = any(time is not None and now >= time for time in times)
-    if should_ask and not (state.is_asked or state.is_halting or should_halt):
-        state.is_asked = True
-        yield actions.AskToStop()
     if should_halt and not state.is_halting:
         state.is_halting = True
         yield actions.Halt()
+    is_more_coming = _is_more_coming(state, now)
+    yield from next_attempt.prepare(state, now, is_more_coming)
+    should_ask = state.is_closing(now) or next_attempt.should_stop(state, now, is_more_coming)
+    if should_ask and not (state.is_asked or state.is_halting):
+        state.is_asked = True
+        yield actions.AskToStop()
+
+
+def _is_more_coming(state: PolicyState, now: float) -> bool:
+    """Return whether machines are being rented or set up, or are about to be."""
+    is_setting_up = any(
+        m.is_staying and m.stage in (NEW, PREPARING) for m in state.members.values()
+    )
+    will_rent = now >= state.retry_at and bool(rental_choices(state))
+    return is_setting_up or state.is_renting or will_rent
 
 
 def _dismiss_probes(state: PolicyState) -> None:
@@ -85,7 +91,7 @@ def _dismiss_probes(state: PolicyState) -> None:
     for member in state.members.values():
         if member.is_probe:
             member.is_probe = False
-            if state.expected > state.rules.max_machines:
+            if state.expected > state.rules.machines_to_hold:
                 member.is_leaving = True
 
 
@@ -136,17 +142,18 @@ def _launch(state: PolicyState) -> Actions:
     # A release is not waited for: a large machine takes minutes to terminate.
     is_tidy = not (is_leaving or state.is_draining or state.having(WIPING))
     # The first attempt waits for all that are on their way. A later one goes on with what it has.
-    is_early = not state.has_launched and (state.is_renting or state.having(PREPARING))
+    is_awaited = state.is_renting or state.having(PREPARING)
+    is_early = not state.has_launched and is_awaited and len(state.ready) < state.rules.max_machines
     if state.is_training or is_early or not is_tidy or len(state.ready) < state.rules.min_machines:
         return
-    chosen = state.ready[: state.rules.max_machines]
-    free = sorted(set(range(len(chosen))) - {state.members[key].index for key in chosen})
+    chosen = next_attempt.by_node_rank(state)
     for key, member in state.members.items():
         member.is_active = key in chosen
         if not member.is_active and member.index < len(chosen):
             member.index = state.take_index()
-    for key in chosen[len(chosen) - len(free) :]:
-        state.members[key].index = free.pop(0)
+    for rank, key in enumerate(chosen):
+        state.members[key].index = rank
+    state.next_machines, state.is_next_prepared = [], False
     state.is_training = state.has_launched = True
     state.is_counted = False
     state.wake_grace_until = 0
