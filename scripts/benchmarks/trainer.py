@@ -1,4 +1,4 @@
-"""Measure the ImageNet trainer's step beside a plain PyTorch loop, and its loader on one core.
+"""Measure the ImageNet trainer's step beside a plain PyTorch loop.
 
 Both loops train the same ResNet-50 on a batch that is already on the device. They take turns,
 and each reports its median round. Without a GPU the sizes are small, and there is no target.
@@ -8,20 +8,15 @@ import argparse
 import itertools
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 
 from gpulaunch_training._world import World
 from gpulaunch_training.imagenet.learner import Learner
-from gpulaunch_training.imagenet.loading import Batch, Request, decode
+from gpulaunch_training.imagenet.loading import Batch
 from gpulaunch_training.imagenet.options import parse_options
-from gpulaunch_training.imagenet.pictures import RandomCrop
 from gpulaunch_training.imagenet.resnet import ResNet
 from gpulaunch_training.imagenet.scoring import best_precision
 from gpulaunch_training.imagenet.speedups import can_compile
@@ -30,8 +25,6 @@ GPU_TARGET = 1.3
 ROUNDS = 3
 RATE = 0.001
 PLAIN = "plain PyTorch loop"
-# Stored width and height, and crop: ImageNet's usual picture, then its two shrunk copies.
-LOADER_CASES = [((500, 375), 224), ((469, 352), 224), ((213, 160), 128)]
 
 Step = Callable[[], object]
 
@@ -53,9 +46,6 @@ def main() -> int:
     ratio = compare_steps(device, given.batch, given.size, given.steps)
     if on_gpu:
         print(f"  target of {GPU_TARGET} x: {'met' if ratio >= GPU_TARGET else 'MISSED'}")
-    print("Loader, one core (read, decode, crop), on generated JPEGs")
-    for stored, crop in LOADER_CASES:
-        measure_loader(stored, crop)
     return int(on_gpu and ratio < GPU_TARGET)
 
 
@@ -115,31 +105,6 @@ def seconds_for(step: Step, count: int, device: torch.device) -> float:
         step()
     wait()
     return time.perf_counter() - started
-
-
-def measure_loader(stored: tuple[int, int], crop: int, count: int = 128) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{index}.jpg") for index in range(count)]
-        for index, path in enumerate(paths):
-            textured_picture(stored, index).save(path, quality=90)
-        kilobytes = statistics.mean(path.stat().st_size for path in paths) / 1000
-        rates = []
-        for epoch in range(ROUNDS):
-            augmentation = RandomCrop(crop, min_scale=0.08, flip=True, seed=0, epoch=epoch)
-            request = Request(list(map(str, paths)), [0] * count, range(count), augmentation)
-            started = time.perf_counter()
-            decode(request)
-            rates.append(count / (time.perf_counter() - started))
-    case = f"{stored[0]}x{stored[1]} to {crop}"
-    print(f"  {case:20}{statistics.median(rates):8.0f} images/s  ({kilobytes:.0f} kB files)")
-
-
-def textured_picture(size: tuple[int, int], seed: int) -> Image.Image:
-    """Smooth colour with grain. Decoding time follows the file's size, which the grain sets."""
-    chance = np.random.default_rng(seed)
-    smooth = Image.fromarray(chance.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(size)
-    grainy = np.asarray(smooth) + chance.normal(0, 20, (size[1], size[0], 1))
-    return Image.fromarray(grainy.clip(0, 255).astype(np.uint8))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from . import fast_jpeg
 from .folders import Listing
 from .pictures import CentreCrop, RandomCrop, UnreadablePicture, load_crop
 
@@ -106,7 +107,7 @@ def decode(request: Request) -> tuple[Batch, list[str]]:
     problems = []
     for row, (path, index) in enumerate(zip(request.paths, request.indices)):
         try:
-            pixels[row] = np.asarray(load_crop(path, request.crop, index))
+            pixels[row] = _pixels(path, request.crop, index)
         except UnreadablePicture as problem:
             problems.append(str(problem))
             labels[row] = NO_LABEL
@@ -116,6 +117,15 @@ def decode(request: Request) -> tuple[Batch, list[str]]:
         good_rows = np.flatnonzero(labels != NO_LABEL)
         pixels[labels == NO_LABEL] = pixels[np.resize(good_rows, len(problems))]
     return Batch(torch.from_numpy(pixels), torch.from_numpy(labels)), problems
+
+
+def _pixels(path: str, crop: RandomCrop | CentreCrop, index: int) -> np.ndarray[Any, Any]:
+    """Validation always uses Pillow, so that a score does not depend on what is installed."""
+    if fast_jpeg.IS_AVAILABLE and isinstance(crop, RandomCrop):
+        pixels = fast_jpeg.load_crop(path, crop, index)
+        if pixels is not None:
+            return pixels.numpy()
+    return np.asarray(load_crop(path, crop, index))
 
 
 class _Decoder(Dataset[Any]):
