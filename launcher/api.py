@@ -69,6 +69,7 @@ class Job(TaskGroup):
         nccl_preset: str | None = None,
         horovod: bool | None = None,
         controller: str | None = None,
+        team_keys: str | Sequence[str] | None = None,
         auto_resume: bool | None = None,
         checkpoint_dir: AnyPath | None = None,
         resume_args: str | Sequence[str] | None = None,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ..errors import UsageError
-from . import command, conda, hosts, storage, units
+from . import command, conda, hosts, public_keys, storage, units
 from .document import Value
 from .limits import MOST_MACHINES, MOST_WORKERS
 from .text import hyphenated, unix_lines
@@ -333,4 +333,5 @@ SHELL_TEXT = Kind("script", _shell_text, "COMMANDS")
 VARIABLES = Kind("env", _variables, "NAME=VALUE", adds_up=True)
 TAGS = Kind("tags", _tags, "KEY=VALUE", adds_up=True)
 NOTIFY_URLS = Kind("urls", _notify_urls, "URL", adds_up=True)
+PUBLIC_KEYS = Kind("paths", public_keys.parse, "KEY|FILE", adds_up=True)
 SECRETS = Kind("variables", _secrets, "NAME", adds_up=True)

@@ -100,6 +100,9 @@ class RunSpec:
     controller: str = setting("auto", kinds.CONTROLLER, RECOVERY, earlier="local",
         help="Where the supervisor runs, so that this computer can be shut: on a small rented "
         "machine, or on your own host. [default: auto, which is cloud after `gpulaunch init`]")
+    team_keys: tuple[str, ...] = setting((), kinds.PUBLIC_KEYS, RECOVERY,
+        help="Let this SSH public key, or those in this file, log in to the controller. "
+        "Repeatable.")
     auto_resume: bool = setting(True, kinds.SWITCH, RECOVERY, negatable=True, earlier=False,
         help="Save, stop and resume Trainer and Lightning scripts from outside. "
         "[default: {default}]")
