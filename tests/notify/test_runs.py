@@ -66,6 +66,7 @@ def test_a_hang_is_sent_and_a_refusal_stays_on_show(cli, project, webhook, monke
     write("train.py", "import time; time.sleep(900)")
     webhook.status = lambda body: 404
     job = gpulaunch.make_job("job", cloud="local")
+    job.sync()
     run = job.launch(["train.py"], launcher="none", notify=webhook.url)
     eventually(lambda: latest_run("job").risks)
     shown = cli("status", "job").stdout
