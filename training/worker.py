@@ -21,7 +21,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any
 
-from . import _git, _rendezvous, _trackers
+from . import _git, _rendezvous, _standby, _trackers
 from ._stop_awareness import StopAwareness
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -35,6 +35,9 @@ def main(argv: list[str]) -> int:
         return _shell_status(_run(argv, None, None)["code"])
     rank = int(os.environ["RANK"])
     stem = os.path.join(folder, f"rank-{rank}")
+    # A standby worker with imports to make waits in the script's own Python: see the hook.
+    if _standby.early_imports(stem) == [] and not _standby.wait(stem):
+        return os.EX_TEMPFAIL
     _hook_python(stem)
     stopped_mark = os.environ["GPULAUNCH_STOPPED_MARK"] = f"{stem}.stopped"
     _raise_file_limit()

@@ -38,6 +38,7 @@ class Activity:
     """Watches for use of the machine: by a command, a run, a transfer, a login or a GPU process."""
 
     def __init__(self, state: str) -> None:
+        self._standby = f"{glob.escape(state)}/runs/*/standby"
         self._commands = os.path.join(state, "commands")
         self._last_command = self._changed()
         self._moved: dict[int, int] = {}
@@ -51,13 +52,20 @@ class Activity:
             return os.stat(self._commands).st_mtime
         return 0
 
+    def _waiting(self) -> list[bytes]:
+        """Return how the marks of standby workers end. They do no work."""
+        with suppress(ValueError, KeyError):
+            found = [json.loads(_text(path)) for path in glob.glob(self._standby)]
+            return [f"/{each['command']}\0".encode() for each in found]
+        return []
+
     def _has_processes(self) -> bool:
         names, parents = {}, {}
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
             name, _, rest = _proc(pid, "stat").partition(b"(")[2].rpartition(b")")
             if rest:
                 names[pid], parents[pid] = name, int(rest.split()[1])
-        moved, is_busy = {}, False
+        moved, is_busy, waiting = {}, False, self._waiting()
         for pid, name in names.items():
             env = b"\0" + _proc(pid, "environ")
             is_ours = b"\0GPULAUNCH_KEEPER=" in env
@@ -65,6 +73,8 @@ class Activity:
             if name.startswith((b"sshd", b"tmux")) or not (
                 is_ours or is_logged_in or b"\0SSH_CONNECTION=" in env
             ):
+                continue
+            if any(mark in env for mark in waiting):
                 continue
             if name == _AGENT:
                 # An agent that is only connected moves next to nothing.

@@ -8,6 +8,9 @@ COMMIT_FILE = ".gpulaunch-commit"
 # The folder, among the outputs or in the agent's, for files that were moved out of a script's way.
 SET_ASIDE = "set-aside"
 
+# In a log folder: the output of the command itself, such as torchrun's.
+MAIN_LOG = "main.log"
+
 # How the names of a run's command runners end. They start with the run's token.
 ATTEMPT_SUFFIX, DAEMON_SUFFIX = "-run", "-warden"
 
@@ -27,6 +30,8 @@ class RunFolder:
         self.generations = f"{root}/generations"
         self.copies = f"{root}/copies"  # The blob that holds each checkpoint file.
         self.upload_lock = f"{root}/upload.lock"
+        self.standby = f"{root}/standby"  # While standby workers wait. The watchdog reads it.
+        self.standby_lock = f"{root}/standby.lock"
         self.uncollected = f"{root}/uncollected"  # Exists while results wait to be downloaded.
 
         # For the run daemon:
@@ -51,6 +56,9 @@ class RunFolder:
         self.open_logs = f"{root}/open-logs-{attempt}"  # Checkpoint files that behave like logs.
         self.world = f"{self.attempt_logs}/world"  # Whether rank 0 has joined the other workers.
         self.auto_resume_risk = f"{self.attempt_logs}/auto-resume.risk"  # Why it does not save.
+        self.main_log = f"{self.attempt_logs}/{MAIN_LOG}"
+        self.standby_imports = f"{self.attempt_logs}/standby"  # Workers wait while it exists.
+        self.standby_released = f"{self.attempt_logs}/released"  # Its name once they may go on.
         self.hostfile = f"{root}/hostfile-{attempt}"  # For deepspeed.
         self.mpi = f"{root}/mpi-{attempt}"
 

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         RunConfig,
         SaveActivity,
     )
+    from ..common.protocol.standby import StandbyConfig
     from ..common.protocol.storage import BucketConfig, StagedData
     from ..common.protocol.working_folder import Leftovers, SetAside, WorkingFolder
 
@@ -508,8 +509,13 @@ class AgentClient:
         """Say that the machine goes in `seconds`. One that `returns` only loses the run's state."""
 
     @_operation("run.lifecycle")
-    def begin_attempt(self, root: str, config: AttemptConfig, now: float) -> None:
-        """Tell the run daemon of an attempt, whose checkpoint folder is ready for the workers."""
+    def begin_attempt(
+        self, root: str, config: AttemptConfig, now: float, workers: StandbyConfig | None = None
+    ) -> None:
+        """Tell the run daemon of an attempt, whose checkpoint folder is ready for the workers.
+
+        Standby workers are dropped, unless they are these `workers`.
+        """
 
     @_operation("run.lifecycle")
     def flush_checkpoint(self, root: str, attempt: int) -> None:
@@ -538,6 +544,31 @@ class AgentClient:
     @_operation("run.lifecycle")
     def wipe_run(self, root: str, token: str) -> None:
         """Delete the run's state, to rehearse the loss of a machine that is not ours to destroy."""
+
+    # Standby workers.
+
+    @_operation("run.standby")
+    def early_imports(self, root: str, attempt: int, workers: int) -> list[str]:
+        """Return the modules that all of an attempt's workers here could have imported early."""
+
+    @_operation("run.standby")
+    def start_standby(self, root: str, config: StandbyConfig, script: str, session: int) -> None:
+        """Start an attempt's command, with workers that wait, in place of any that wait already.
+
+        Does nothing if that attempt has begun, or if the machine is short of memory.
+        """
+
+    @_operation("run.standby")
+    def standby_state(self, root: str, config: StandbyConfig, timeout: float) -> str:
+        """Wait for these standby workers to leave the state STARTING, and return their state."""
+
+    @_operation("run.standby")
+    def release_standby(self, root: str, config: StandbyConfig) -> bool:
+        """Let these standby workers go on. Returns False if they have been dropped."""
+
+    @_operation("run.standby")
+    def drop_standby(self, root: str, only: StandbyConfig | None = None) -> None:
+        """End the run's standby workers, or `only` these, and leave no trace of them."""
 
     # Checkpoints.
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..cluster.commands import ExitStatus
 from ..cluster.connection import LONG_POLL_SECONDS, Connection
+from ..common.run_folder import MAIN_LOG
 from ..diagnosis import signatures
 from ..errors import GpulaunchError, MachineError
 from ..parallel import combine, on_all
@@ -18,7 +19,6 @@ from .context import RunContext
 
 OnOutput = Callable[[Source, bytes], None]
 
-_MAIN_LOG = "main.log"
 _PAUSE_SECONDS = 0.05  # Between fetches, so that a chatty job arrives in batches.
 # After one machine's set-up fails the others get this long, so that one report can cover them all.
 _LINGER_SECONDS = 10
@@ -78,7 +78,7 @@ class LogFollower:
         return ended_badly or has_raised or bool(self.error)
 
     def start(self, script: str) -> None:
-        session, log = self._ctx.record.window, f"{self._folder}/{_MAIN_LOG}"
+        session, log = self._ctx.record.window, f"{self._folder}/{MAIN_LOG}"
         self.conn.agent.spawn(
             self.command, script, session, log, self.paths.secrets, sweep=self._is_run
         )
@@ -173,7 +173,7 @@ class LogFollower:
     def _source(self, name: str) -> Source | None:
         if found := re.fullmatch(r"rank-([0-9]+)\.log", name):
             return Source(WORKER, self.index, int(found[1]), self.source.attempt)
-        return self.source if name == _MAIN_LOG else None
+        return self.source if name == MAIN_LOG else None
 
 
 class FollowerThreads:

@@ -2,7 +2,8 @@
 
 The worker shim puts this folder on PYTHONPATH, and Python imports this file as it starts. A thread
 then sleeps on a named pipe and answers with the main thread's stack, so no system call of the
-script is interrupted. It also adapts libraries as the script imports them (`_AFTER_IMPORT`).
+script is interrupted. It also adapts libraries as the script imports them (`_AFTER_IMPORT`),
+and is where a standby worker waits, so that its script still starts as any other does.
 Needs only the standard library of Python 3.8.
 """
 
@@ -15,7 +16,7 @@ import io
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from types import FrameType, ModuleType, TracebackType
 
@@ -50,6 +51,8 @@ if _IS_CHILD:
         ("subprocess", "_rendezvous:adapt_subprocess"),
         ("torch.distributed.rendezvous", "_rendezvous:wrap_store"),
     ]
+
+_early: Any = None  # The script's `EarlyImports`.
 
 _MOST_FRAMES = 60
 _SAVING = r"(?:\w*_)?(?:save|savez|dump|write|tofile)(?:_\w*)?"  # The name of a function.
@@ -168,7 +171,8 @@ class _ImportWatcher:
     """Finds the modules of `_AFTER_IMPORT` as Python would, and gives them a `_NotifyingLoader`."""
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> Any:
-        if not any(name == watched for watched, _ in _AFTER_IMPORT):
+        is_followed = _early and _early.follows(name)
+        if not (is_followed or any(name == watched for watched, _ in _AFTER_IMPORT)):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
@@ -190,7 +194,8 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
+        with _early.importing(self._spec.name) if _early else nullcontext():
+            self._loader.exec_module(module)
         for watched, target in _AFTER_IMPORT:
             if watched == self._spec.name:
                 home, function = target.split(":")
@@ -220,14 +225,30 @@ def _step_aside() -> None:
         sys.modules["_gpulaunch_hook"] = ours
 
 
+def _wait_if_standby(stem: str) -> None:
+    may_run = not os.path.exists(os.path.join(os.path.dirname(stem), "standby"))
+    try:
+        may_run = may_run or import_module("gpulaunch_training._standby").wait(stem)
+    finally:  # Python would print an exception from here, and then run the script.
+        if not may_run:
+            os._exit(os.EX_TEMPFAIL)
+
+
 if __name__ == "sitecustomize":
     # Auto-resume has stopped a shell script's training, so its later steps have no finished model.
     if not _IS_CHILD and os.path.exists(os.environ.get("GPULAUNCH_STOPPED_MARK", "")):
         os._exit(os.EX_TEMPFAIL)
-    with suppress(Exception):  # A full disk, say, must not keep the script from starting.
-        _stem = os.environ.pop("GPULAUNCH_STACKS")
-        import_module("_gpulaunch_stop_reads").StopFileReads(_stem).watch()
-        _watch_saves(_stem)
-        _listen(_stem)
+    if _stem := os.environ.pop("GPULAUNCH_STACKS", ""):
+        with suppress(Exception):  # A full disk, say, must not keep the script from starting.
+            _early = import_module("_gpulaunch_early_imports").EarlyImports(_stem)
+            import_module("_gpulaunch_stop_reads").StopFileReads(_stem).watch()
+            _watch_saves(_stem)
+            _listen(_stem)
     sys.meta_path.insert(0, _ImportWatcher())
-    _step_aside()
+    try:
+        _step_aside()
+    finally:  # The user's own sitecustomize may raise.
+        if _early:
+            _early.begin()
+        if _stem:
+            _wait_if_standby(_stem)

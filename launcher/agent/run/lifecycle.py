@@ -23,6 +23,7 @@ from ...common.protocol.run import (
     StartedAttempt,
     StopTime,
 )
+from ...common.protocol.standby import StandbyConfig
 from ...common.protocol.working_folder import LastAttempt
 from ...common.run_folder import ATTEMPT_SUFFIX, DAEMON_SUFFIX, RunFolder
 from ...common.state_files import load_json, locked, save_json, write_private
@@ -35,7 +36,7 @@ from ..files import filesystem, script_folder
 from ..host import machine
 from ..paths import AgentPaths
 from ..peers import PeerClient
-from . import working_folder
+from . import standby, working_folder
 
 _START_SECONDS = 60
 
@@ -102,13 +103,20 @@ def give_notice(agent_dir: AgentPaths, root: str, seconds: float, returns: bool 
         save_json(RunFolder(root).notice, notice)
 
 
-def begin_attempt(agent_dir: AgentPaths, root: str, config: AttemptConfig, now: float) -> None:
+def begin_attempt(
+    agent_dir: AgentPaths,
+    root: str,
+    config: AttemptConfig,
+    now: float,
+    workers: StandbyConfig | None = None,
+) -> None:
     """Tell the daemon of an attempt, whose checkpoint folder is as the workers will find it."""
-    run = RunFolder(root, config["attempt"])
-    _make_folders(agent_dir, [run.checkpoints, run.outputs, run.attempt_logs, run.mpi])
-    found = list(listing(run.checkpoints).values())
-    started: StartedAttempt = {**config, "found": found, "skew": now - time.time()}
-    save_json(run.attempt_config, started)
+    run, skew = RunFolder(root, config["attempt"]), now - time.time()
+    with standby.none_but(agent_dir, run, workers):
+        _make_folders(agent_dir, [run.checkpoints, run.outputs, run.attempt_logs, run.mpi])
+        found = list(listing(run.checkpoints).values())
+        started: StartedAttempt = {**config, "found": found, "skew": skew}
+        save_json(run.attempt_config, started)
     command, index, count = config["command"], config["machine"], len(config["peers"])
     save_json(agent_dir.last_attempt, LastAttempt(command=command, machine=index, machines=count))
     filesystem.remove(agent_dir, [run.uncollected])
@@ -168,10 +176,11 @@ def keep_unconfirmed(agent_dir: AgentPaths, root: str, attempt: int, paths: list
 
 
 def end_work(agent_dir: AgentPaths, root: str, token: str) -> None:
-    """End the run's attempt and its unfinished set-up. The daemon stays."""
+    """End the run's attempt, its standby workers and its unfinished set-up. The daemon stays."""
     config: AttemptConfig | None = load_json(RunFolder(root).attempt_config)
     if config and not os.path.exists(RunFolder(root, config["attempt"]).closed):
         close_attempt(agent_dir, root, config["attempt"], config["command"])
+    standby.drop_standby(agent_dir, root)
     ours = [name for name in _runners(agent_dir, token) if not name.endswith(DAEMON_SUFFIX)]
     if names := [name for name in ours if not os.path.exists(agent_dir.command(name, "status"))]:
         runner.stop(agent_dir, names)

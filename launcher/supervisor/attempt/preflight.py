@@ -6,7 +6,7 @@ from ...cluster.connection import Connection
 from ...diagnosis import cause as causes
 from ...diagnosis import health_check
 from ...diagnosis.cause import Cause
-from ...diagnosis.checks import FAILED, GPU_COUNT, GPU_HEALTH, LOCKED, OK
+from ...diagnosis.checks import FAILED, GPU_COUNT, GPU_HEALTH, GPU_USERS, LOCKED, OK
 from ...errors import MachineError
 from ...plan import build
 from ..context import RunContext
@@ -23,8 +23,11 @@ class PreflightFailed(MachineError):
         self.faulty = faulty
 
 
-def check(ctx: RunContext, conns: Sequence[Connection]) -> None:
-    """Warn of what may hurt, and raise for what is sure to."""
+def check(ctx: RunContext, conns: Sequence[Connection], is_early: bool = False) -> None:
+    """Warn of what may hurt, and raise for what is sure to.
+
+    A check that `is_early` runs while the last attempt still trains.
+    """
     record, spec = ctx.record, ctx.spec
     causes.drop(record, record.attempts)  # That of machines which have since been replaced.
     _check_rented_gpus(ctx, conns)
@@ -37,6 +40,9 @@ def check(ctx: RunContext, conns: Sequence[Connection]) -> None:
     found = health_check.examine(conns, enter, is_quick=True, session=record.window)
     # The check of the environment has spoken of locked memory.
     faults = [finding for finding in found if finding.level != OK and finding.subject != LOCKED]
+    if is_early:  # The run's own workers are using the GPUs.
+        training = {conn.index for conn in conns if conn.machine.id in record.active_ids}
+        faults = [f for f in faults if f.subject != GPU_USERS or set(f.machines) - training]
     fatal = [finding for finding in faults if finding.level == FAILED]
     if spec.launcher == "none":  # The commands may never talk to each other.
         fatal = [finding for finding in fatal if finding.subject != "network"]

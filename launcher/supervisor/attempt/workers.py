@@ -8,13 +8,14 @@ from functools import partial
 
 from ...cluster.connection import Connection
 from ...common.protocol.run import AttemptConfig, AttemptResult, SaveTimes
+from ...common.protocol.standby import StandbyConfig
 from ...common.threads import in_background
 from ...diagnosis import cause as causes
 from ...diagnosis.cause import Cause
 from ...errors import GpulaunchError
 from ...formatting import count_text
 from ...parallel import combine, on_all, on_live
-from ...plan import build, shell
+from ...plan.build import MachinePlan
 from ...runs import deferred
 from ...runs.record import RUN, RUNNING, TRAINING
 from ...spec.run import RunSpec
@@ -28,6 +29,7 @@ from ..machines.liveness import LivenessMonitor
 from ..policy.events import Ended
 from . import deepspeed, mpi, postmortem, preflight, unshared_files, worker_risks
 from .hangs import HangMonitor
+from .standby import Standby, machine_plans, script_of
 
 # After one rank fails the others get this long, so that one report can cover them all.
 _LINGER_SECONDS = 0.5
@@ -38,13 +40,18 @@ class Attempt:
     """One start of the workers, on those active machines that still exist, by node rank."""
 
     def __init__(
-        self, ctx: RunContext, liveness: LivenessMonitor, conns: Sequence[Connection]
+        self,
+        ctx: RunContext,
+        liveness: LivenessMonitor,
+        conns: Sequence[Connection],
+        standby: Standby | None = None,
     ) -> None:
         self.conns = conns
         self.monitor = HangMonitor(ctx, conns)
         self.faulty: dict[int, str] = {}  # Machines whose hardware ended the attempt, and how.
         self._ctx = ctx
         self._liveness = liveness
+        self._standby = standby or Standby(ctx, liveness)
         self._followers: list[LogFollower] = []
         self._threads = FollowerThreads()
         self._halting = threading.Event()
@@ -68,18 +75,21 @@ class Attempt:
         the workers have a checkpoint, and get --resume-args.
         """
         ctx, record, conns = self._ctx, self._ctx.record, self.conns
-        preflight.check(ctx, conns)
-        number, port = record.attempts, str(conns[0].agent.free_port())
-        directories = [record.directory(conn.machine) for conn in conns]
-        facts = [conn.facts for conn in conns]
+        if not self._standby.has_checked(conns):
+            preflight.check(ctx, conns)
         spec, shown = (each.resumed() if is_resumed else each for each in (spec, ctx.spec))
-        plans = build.machine_plans(spec, facts, directories, record.number, port, number)
-        redacted = build.machine_plans(shown, facts, directories, record.number, port, number)
+        number, waiting = record.attempts, self._standby.take(conns, spec)
+        port = waiting.port if waiting else str(conns[0].agent.free_port())
+        plans, redacted = (machine_plans(ctx, conns, each, port, number) for each in (spec, shown))
+        standbys = waiting.configs if waiting else {}
         workers = [len(plan.ranks) for plan in plans]
         record.begin_attempt([c.machine for c in conns], workers, restored.name, restored.taken)
         self.adopt()
         ctx.await_recorded()
-        on_all(self._followers, lambda f: self._configure_daemon(f, workers[f.index], restored))
+        on_all(
+            self._followers,
+            lambda f: self._configure_daemon(f, workers[f.index], restored, standbys.get(f.conn)),
+        )
         for plan in plans:
             script, copy = redacted[plan.index].script, record.outputs.command(plan.index)
             deferred.write(copy, partial(copy.write_text, script, "utf-8", "surrogateescape"))
@@ -94,8 +104,7 @@ class Attempt:
         ctx.journal.say(f"Starting {count_text(record.workers, 'worker')}{how}{again}.")
         if self._is_asked:
             self.ask_to_stop()
-        run_id = f"export GPULAUNCH_RUN_ID={shell.quote(record.id)}\n"  # Random, so in no plan.
-        on_all(self._followers, lambda f: f.start(run_id + plans[f.index].script))
+        on_all(self._followers, lambda f: self._run(f, plans[f.index], standbys.get(f.conn)))
         record.enter(RUNNING)
 
     def adopt(self) -> None:
@@ -164,8 +173,16 @@ class Attempt:
         record.end_span(TRAINING, training_end(all_exits(self._followers), record.workers))
         return list(results.values())
 
+    def _run(self, follower: LogFollower, plan: MachinePlan, standby: StandbyConfig | None) -> None:
+        if not (standby and follower.conn.agent.release_standby(follower.paths.root, standby)):
+            follower.start(script_of(self._ctx, plan))
+
     def _configure_daemon(
-        self, follower: LogFollower, workers: int, restored: RestoredCheckpoint
+        self,
+        follower: LogFollower,
+        workers: int,
+        restored: RestoredCheckpoint,
+        standby: StandbyConfig | None,
     ) -> None:
         spec = self._ctx.spec
         config = AttemptConfig(
@@ -181,7 +198,7 @@ class Attempt:
             is_committed=restored.is_committed,
             save_times=SaveTimes(stated=spec.save_time or 0, longest=self._ctx.policy.longest_save),
         )
-        follower.conn.agent.begin_attempt(follower.paths.root, config, now=time.time())
+        follower.conn.agent.begin_attempt(follower.paths.root, config, time.time(), standby)
 
     def _has_ended(self) -> bool:
         exits = all_exits(self._followers)
