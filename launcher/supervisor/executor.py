@@ -21,6 +21,7 @@ from ..parallel import on_live
 from ..runs.record import FINISHING, RUNNING
 from .attempt.last_save import await_last_save
 from .attempt.preflight import PreflightFailed
+from .attempt.standby import Standby
 from .attempt.workers import Attempt
 from .checkpoints.backup import Backup
 from .checkpoints.census import count_replicas
@@ -55,6 +56,7 @@ class ActionExecutor:
         self._setup = MachineSetup(ctx, liveness)
         self._evacuator = OutputEvacuator(ctx, liveness)
         self._restorer = Restorer(ctx, liveness)
+        self._standby = Standby(ctx, liveness)
         self._attempt: Attempt | None = None
         self._has_started = threading.Event()  # That attempt's workers have, or never will.
         self._threads: list[threading.Thread] = []
@@ -91,7 +93,7 @@ class ActionExecutor:
                 self._spawn(self._prepare_attempt, keys, self._has_started)
             case actions.Launch(keys, is_started):
                 self._has_started = threading.Event()
-                self._attempt = Attempt(self._ctx, liveness, liveness.of(keys))
+                self._attempt = Attempt(self._ctx, liveness, liveness.of(keys), self._standby)
                 self._spawn(self._train, self._attempt, is_started)
             case actions.AskToStop() if self._attempt:
                 self._attempt.ask_to_stop()
@@ -169,6 +171,9 @@ class ActionExecutor:
         if list(keys) != ctx.policy.next_machines or has_started is not self._has_started:
             return None
         conns = self._liveness.of(keys)
+        with suppress(GpulaunchError):  # If a secret cannot be read, the launch says so.
+            self._standby.prepare(conns, self._setup.unredacted_spec())
+        # Last, since the workers may have saved again meanwhile.
         self._restorer.prefetch([c for c in conns if c.machine.id not in ctx.record.active_ids])
         return events.AttemptPrepared(keys)
 

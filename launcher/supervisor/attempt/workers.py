@@ -44,14 +44,14 @@ class Attempt:
         ctx: RunContext,
         liveness: LivenessMonitor,
         conns: Sequence[Connection],
-        standby: Standby | None = None,
+        standby: Standby,
     ) -> None:
         self.conns = conns
         self.monitor = HangMonitor(ctx, conns)
         self.faulty: dict[int, str] = {}  # Machines whose hardware ended the attempt, and how.
         self._ctx = ctx
         self._liveness = liveness
-        self._standby = standby or Standby(ctx, liveness)
+        self._standby = standby
         self._followers: list[LogFollower] = []
         self._threads = FollowerThreads()
         self._halting = threading.Event()
