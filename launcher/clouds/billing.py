@@ -21,6 +21,7 @@ class Span:
     price: float | None  # For an hour.
     start: float
     end: float | None = None
+    kind: str = ""  # What it is, if it is not one of the job's machines.
 
 
 @dataclass
@@ -69,6 +70,14 @@ class Bill:
         billing = [s for s in self._counted() if s.end is None and s.instance not in but]
         prices = [unknown if span.price is None else span.price for span in billing]
         return None if None in prices else sum(filter(None, prices))
+
+    def extra_costs(self, start: float, end: float) -> dict[str, float]:
+        """Return the part of `cost` that each kind of the `extras` has."""
+        kinds: dict[str, list[Span]] = {}
+        for span in self.extras:
+            kinds.setdefault(span.kind or span.instance, []).append(span)
+        bills = {kind: replace(self, spans=[], extras=spans) for kind, spans in kinds.items()}
+        return {kind: cost for kind, bill in bills.items() if (cost := bill.cost(start, end))}
 
     def archive(self) -> None:
         """Save it apart from the job, which is about to be removed."""

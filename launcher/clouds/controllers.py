@@ -73,14 +73,15 @@ class Controllers:
         controller_id: str,
         rental: Rental,
         *,
+        job_id: str,
         role: str,
         patience: float,
         observer: Observer = _NOBODY,
     ) -> Machine:
         """Return a running controller for the job that has this `rental`. Safe to repeat.
 
-        `patience` is the most seconds for which the job may rightly have no machines. An hour after
-        that, the controller ends by itself.
+        `job_id` is the id that the job gets if it is new. `patience` is the most seconds for which
+        it may rightly have no machines. An hour after that, the controller ends by itself.
         """
         say = observer.say
         observer = Observer(lambda text: say(f"Controller: {text}"), observer.check)
@@ -89,7 +90,9 @@ class Controllers:
             if not ledger:
                 seconds = patience + controller_grace_seconds()
                 own = self._rental(rental, self._region(job, rental), role, seconds)
-                ledger = self._rent(job, controller_id, own, observer)
+                existing = Ledger.load(self.cloud, job)
+                job_id = existing.job_id if existing and existing.seen else job_id
+                ledger = self._rent(job, job_id, controller_id, own, observer)
             [machine] = listing.machines(ledger)
             pin = Keys(ledger.folder).pin(machine.id)
             assert pin and pin.facts
@@ -127,11 +130,11 @@ class Controllers:
 
     def variables(self, machine: Machine) -> dict[str, str]:
         """Return the variables with which the controller's launcher acts as the client would."""
-        region = self._service.default_region()
-        return {
-            "GPULAUNCH_OWNER": self._ledger(machine).owner,
-            self._service.region_variable: region or machine.region,
-        }
+        ledger = self._ledger(machine)
+        assert ledger.template
+        region = self._service.default_region() or machine.region
+        of_cloud = self._service.variables(region, ledger.template.rental.role)
+        return {"GPULAUNCH_OWNER": ledger.owner, **of_cloud}
 
     def known(self, job: str | None = None, *, online: bool = True) -> list[Machine]:
         """Return the controllers that this computer knows and that exist, of one job or of all."""
@@ -248,6 +251,7 @@ class Controllers:
         template = MachineTemplate(own, image, _IMAGE, "", kind, fabric=False, is_cluster=False)
         owner = rental.owner or "<owner>"
         ledger = ControllerLedger(self.cloud, job, "<controller id>", owner, Bill("", "", ""))
+        ledger.supervises = "<job id>"
         offer = Offer(region, "<zone>", kind, spot=False)
         patience = rental.wait_for_capacity + controller_grace_seconds()
         order = requirements.order(
@@ -270,7 +274,7 @@ class Controllers:
         return None
 
     def _rent(
-        self, job: str, controller_id: str, own: Rental, observer: Observer
+        self, job: str, job_id: str, controller_id: str, own: Rental, observer: Observer
     ) -> ControllerLedger:
         def choose() -> requirements.Candidates:
             return requirements.candidates(self._service, own, 1)
@@ -278,7 +282,7 @@ class Controllers:
         found = choose()
         bill = Bill(job, controller_id, self.cloud)
         ledger = ControllerLedger(self.cloud, job, controller_id, found.owner, bill, found.account)
-        ledger.patience = own.max_time or 0
+        ledger.supervises, ledger.patience = job_id, own.max_time or 0
         ledger.save()
         try:
             Renting(self._service, ledger, observer).rent([0], own, found, choose)
@@ -306,8 +310,7 @@ class Controllers:
     def _charge(self, ledger: ControllerLedger) -> None:
         # A job whose own record is damaged or cannot be written must not keep its controller on.
         with suppress(GpulaunchError, OSError):
-            if job := Ledger.load(self.cloud, ledger.job):
-                controller_links.charge(job, ledger)
+            controller_links.charge(ledger)
 
     def _await_rest(self, ledger: ControllerLedger, machine: Machine, observer: Observer) -> bool:
         """Wait for a controller that is stopping. Return whether it is stopped."""

@@ -11,7 +11,8 @@ NAME = "exp"
 
 def rent(cloud, controller_id="c1", patience=0, **settings):
     controllers = registry.controllers(cloud.name)
-    return controllers.rent(NAME, controller_id, Rental(**settings), role="", patience=patience)
+    rental = Rental(**settings)
+    return controllers.rent(NAME, controller_id, rental, job_id="j1", role="", patience=patience)
 
 
 def up(cli, cloud, *options):

@@ -63,7 +63,6 @@ class AliyunService:
         "ecs.g7.large",
     )
     has_shared_group = False
-    region_variable = "ALIBABA_CLOUD_REGION_ID"
     images: Sequence[ImageEntry] = IMAGES
 
     def __init__(self) -> None:
@@ -78,6 +77,9 @@ class AliyunService:
     def default_region(self) -> str | None:
         zone = credentials.default_zone()
         return credentials.default_region() or (self.region_of(zone) if zone else None)
+
+    def variables(self, region: str, role: str) -> dict[str, str]:
+        return {"ALIBABA_CLOUD_REGION_ID": region, credentials.ROLE_VARIABLE: role}
 
     def region_of(self, zone: str) -> str:
         """Return a zone's region. Zones are written as cn-beijing-h or as ap-southeast-1a."""

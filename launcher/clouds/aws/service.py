@@ -61,7 +61,6 @@ class AwsService:
     imagenet_type = "p4d.24xlarge"
     controller_types: Sequence[str] = ("t3.small", "t3a.small", "t3.medium", "m5.large")
     has_shared_group = True
-    region_variable = "AWS_REGION"
     images: Sequence[ImageEntry] = IMAGES
 
     def __init__(self) -> None:
@@ -78,6 +77,9 @@ class AwsService:
         if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
             return region
         return profiles.region()
+
+    def variables(self, region: str, role: str) -> dict[str, str]:
+        return {"AWS_REGION": region}  # The SDK finds the role by itself.
 
     def region_of(self, zone: str) -> str:
         if not (found := re.match(rf"({self.region_form})[a-z-]", zone)):

@@ -146,6 +146,7 @@ class RentedCloud:
         ledger.max_cost = rental.max_cost
         ledger.idle_timeout = rental.idle_timeout
         ledger.save()
+        controller_links.set_handed_over(self.name, job, False)
         controller_links.join(service, ledger, rental, {offer.region for offer in found.offers})
         try:
             again = partial(requirements.candidates, service, rental, count)
@@ -183,9 +184,17 @@ class RentedCloud:
             release_marker.check(self.service, ledger)
 
     def mark_released(self, job: str) -> None:
-        """Keep the computer that made the job from renting again, if that is not this one."""
-        if (ledger := self.ledger(job)) and not ledger.template:
+        """Keep the computer that rents for the job from renting again, if that is not this one."""
+        ledger = self.ledger(job)
+        if ledger and (not ledger.template or controller_links.is_handed_over(self.name, job)):
             release_marker.leave(self.service, ledger, Observer().say)
+
+    def set_handed_over(self, job: str, is_handed_over: bool) -> None:
+        """Leave the job's limits to a controller, or enforce them from this computer again."""
+        was_handed_over = controller_links.is_handed_over(self.name, job)
+        controller_links.set_handed_over(self.name, job, is_handed_over)
+        if was_handed_over and (ledger := self.ledger(job)) and ledger.template:
+            enforcer.ensure(self.service, ledger)
 
     def renumber(self, machine: Machine, index: int) -> Machine:
         ledger = self._ledger_of(machine)
@@ -213,6 +222,7 @@ class RentedCloud:
         return [f"Starting {len(stopped)} x {stopped[0].instance_type} again: {rate} an hour."]
 
     def start(self, machines: Sequence[Machine], observer: Observer) -> None:
+        controller_links.set_handed_over(self.name, machines[0].job, False)
         power.start(self.service, self._ledger_of(machines[0]), machines, observer)
 
     def check_stop(self, machines: Sequence[Machine]) -> None:

@@ -21,19 +21,27 @@ def of_login(user: str, pin: Pin) -> dict[str, str]:
     return {tags.LOGIN: f"{user} {pin.host_keys[0]}"}
 
 
-def adopt(cloud: str, account: str, owner: str, instance: Instance) -> str:
-    """Give a controller a ledger without keys, unless it has one. Returns a warning, or ""."""
+def ledger_from(
+    cloud: str, account: str, owner: str, instance: Instance
+) -> ControllerLedger | None:
+    """Return a ledger without keys for a controller. None if its tags are damaged."""
     job, controller_id = instance.tags[tags.CONTROLLER], instance.tags.get(tags.CONTROLLER_ID, "")
-    what = f"the controller {instance.id} in {instance.region}"
     # Whoever can edit tags chooses these, and they become the names of files here.
     if not (is_name(job) and is_name(controller_id)):
+        return None
+    bill = Bill(job, controller_id, cloud)
+    ledger = ControllerLedger(cloud, job, controller_id, owner, bill, account, [instance.region])
+    ledger.seen, ledger.supervises = {instance.id: instance}, instance.tags.get(tags.SUPERVISES, "")
+    return ledger
+
+
+def adopt(cloud: str, account: str, owner: str, instance: Instance) -> str:
+    """Give a controller a ledger without keys, unless it has one. Returns a warning, or ""."""
+    what = f"the controller {instance.id} in {instance.region}"
+    if not (ledger := ledger_from(cloud, account, owner, instance)):
         return f"your owner tag is on {what}, whose other tags are damaged"
-    ledger = ControllerLedger(
-        cloud, job, controller_id, owner, Bill(job, controller_id, cloud), account
-    )
-    ledger.regions, ledger.seen = [instance.region], {instance.id: instance}
     try:
-        with state_dir.lock(f"ledger-{cloud}-{job}"):
+        with state_dir.lock(f"ledger-{cloud}-{ledger.job}"):
             known = None
             with suppress(UnreadableRecord):
                 known = ledger.stored()

@@ -2,6 +2,7 @@
 
 On a cloud that bills a machine that has powered itself off, each machine's watchdog only says that
 it is due. The enforcer is a detached process that acts on that, and meanwhile renews the lease.
+Once the job has been handed over to a controller, it runs there instead.
 """
 
 import os
@@ -17,6 +18,7 @@ from ...parallel import on_all
 from .. import keys
 from ..base import RUNNING, STOPPED, Machine
 from . import access, cleanup, lapses, limits, listing, power
+from .controller_links import is_handed_over
 from .ledger import Ledger
 from .service import Service
 
@@ -26,7 +28,7 @@ _RENEWAL_SECONDS = 600
 
 def ensure(service: Service, ledger: Ledger) -> None:
     """Start the job's enforcer, unless it needs none or has one. One that asks gets our keys."""
-    if not service.power_off_ends_billing:
+    if not (service.power_off_ends_billing or is_handed_over(ledger.cloud, ledger.job)):
         keys.offer(ledger.job, lambda _: service.current_key())
         if is_held(str(ledger.folder / lapses.LOCK)):  # Asking needs no disk that can be written.
             return
@@ -62,10 +64,11 @@ class LimitEnforcer:
                 return
 
     def _sleep(self) -> bool:
-        """Sleep until it is time to look. Returns whether the job still exists."""
+        """Sleep until it is time to look. Returns whether the job is still ours to watch."""
         began = time.time()
         while (ledger := Ledger.load(self._ledger.cloud, self._ledger.job)) and ledger.template:
-            if ledger.job_id != self._ledger.job_id:
+            # A copy may lack what `extend` has changed on the controller.
+            if ledger.job_id != self._ledger.job_id or is_handed_over(ledger.cloud, ledger.job):
                 break
             self._ledger = ledger
             now = time.time()

@@ -7,6 +7,7 @@ from ...common.state_files import is_held
 from ...errors import GpulaunchError, UnreadableRecord
 from ...formatting import duration_text
 from ..base import STOPPED, Lapse
+from .controller_links import is_handed_over
 from .ledger import Ledger, Trouble
 
 LOCK = "overseer.lock"  # A living enforcer holds it.
@@ -27,10 +28,11 @@ def find(cloud: str, job: str) -> Lapse | None:
         ledger = Ledger.load(cloud, job)
     except (UnreadableRecord, OSError):  # Whoever lists the job names the damage.
         return None
-    if not ledger or not (ledger.folder / LOCK).exists():
+    is_elsewhere = is_handed_over(cloud, job)
+    if not ledger or not (is_elsewhere or (ledger.folder / LOCK).exists()):
         return None
     trouble = ledger.trouble
-    if not is_held(str(ledger.folder / LOCK)):
+    if not (is_elsewhere or is_held(str(ledger.folder / LOCK))):
         since = trouble.since if trouble else time.time()
         trouble = Trouble("the process that does so on this computer has ended", since)
     billing = [each for each in ledger.seen.values() if each.state != STOPPED or each.bills]

@@ -4,7 +4,7 @@ The cloud's tags say what exists. The ledger says what is on its way, and what i
 """
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,8 +20,8 @@ from . import tags
 from .service import Image, Instance, InstanceType, Offer
 
 _RECORD = "job.json"
-_CONTROLLERS = "controllers"
-OWN_CONTROLLER = f"{_CONTROLLERS}/own/{_RECORD}"  # On a controller, a copy of its ledger.
+CONTROLLERS = "controllers"  # Their folder in $GPULAUNCH_HOME.
+OWN_CONTROLLER = f"{CONTROLLERS}/own/{_RECORD}"  # On a controller, a copy of its ledger.
 
 
 @dataclass
@@ -144,6 +144,10 @@ class Ledger:
             ssh_ranges=self.ssh_ranges,
         )
 
+    def instance_tags(self, indexes: Sequence[int], token: str) -> dict[str, str]:
+        """Return our tags for the instances of one request."""
+        return {**self.tags, **tags.of_order(indexes, token)}
+
     def index_of(self, instance: Instance) -> int:
         return self.indexes.get(instance.id, tags.index_of(instance))
 
@@ -187,6 +191,7 @@ class ControllerLedger(Ledger):
 
     is_controller: ClassVar[bool] = True
 
+    supervises: str = ""  # The id of its job.
     patience: float = 0  # Seconds for which it stays on while the job has no machines.
 
     @classmethod
@@ -197,7 +202,7 @@ class ControllerLedger(Ledger):
     def of_job(cls, cloud: str, job: str | None) -> list[Self]:
         """Return those of a job, or of all. One that cannot be read is found again by its tags."""
         found = []
-        pattern = f"{_CONTROLLERS}/{cloud}/{job or '*'}/*/{_RECORD}"
+        pattern = f"{CONTROLLERS}/{cloud}/{job or '*'}/*/{_RECORD}"
         for path in sorted(glob.glob(pattern, root_dir=state_dir.home())):
             with suppress(UnreadableRecord):
                 found.append(cls._read(state_dir.home() / path))
@@ -225,6 +230,9 @@ class ControllerLedger(Ledger):
     def tags(self) -> dict[str, str]:
         return tags.of_controller(self.owner, self.job, self.job_id)
 
+    def instance_tags(self, indexes: Sequence[int], token: str) -> dict[str, str]:
+        return {**self.tags, tags.SUPERVISES: self.supervises, tags.ORDER: token}
+
 
 def ledger_of(cloud: str, machine: Machine) -> Ledger | None:
     if machine.is_controller:
@@ -241,4 +249,4 @@ def _folder(cloud: str, job: str) -> Path:
 
 
 def _controller_folder(cloud: str, job: str, controller_id: str) -> Path:
-    return state_dir.home() / _CONTROLLERS / cloud / job / controller_id
+    return state_dir.home() / CONTROLLERS / cloud / job / controller_id

@@ -12,7 +12,7 @@ from ...parallel import in_parallel
 from ...spec.images import ImageEntry
 from ...spec.rental import Rental
 from ..billing import Bill, no_price
-from . import limits, offers, tags, user_data
+from . import limits, offers, user_data
 from .access import Pair, Secrets
 from .ledger import Ledger, MachineTemplate
 from .service import Identity, Image, InstanceType, LaunchRequest, Offer, Service
@@ -192,7 +192,7 @@ def order(
         is_cluster=template.is_cluster or len(indexes) > 1,
         user_data=user_data.cloud_config(secrets, settings),
         public_key=secrets.login if secrets else "<the job's public key>",
-        tags={**template.rental.tags, **ledger.tags, **tags.of_order(indexes, token)},
+        tags={**template.rental.tags, **ledger.instance_tags(indexes, token)},
         token=token,
         expiry=None if service.power_off_ends_billing else expiry,
         allowed_ranges=ledger.allowed_ranges,

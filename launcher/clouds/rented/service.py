@@ -288,7 +288,6 @@ class Service(Protocol):
     controller_types: Sequence[str]  # Small ones, with no GPU and at least 2 GiB.
     # Whether an owner's machines in one region share a security group, and so reach each other.
     has_shared_group: bool
-    region_variable: str  # Which `default_region` reads.
     images: Sequence[ImageEntry]  # Built in. The first is the default.
 
     # These need no credentials and no network.
@@ -297,6 +296,9 @@ class Service(Protocol):
         """Return whether this computer seems to have credentials."""
 
     def default_region(self) -> str | None: ...
+
+    def variables(self, region: str, role: str) -> dict[str, str]:
+        """Return those that give a launcher on an instance this default region, and its role."""
 
     def region_of(self, zone: str) -> str: ...
 

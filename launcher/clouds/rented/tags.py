@@ -20,6 +20,7 @@ FORMAT = "gpulaunch-format"
 # A controller has these in place of JOB and JOB_ID, so that it is never taken for a worker:
 CONTROLLER = "gpulaunch-controller"  # the name of its job,
 CONTROLLER_ID = "gpulaunch-controller-id"  # its own id,
+SUPERVISES = "gpulaunch-supervises"  # the id of its job,
 LOGIN = "gpulaunch-login"  # and its user and public host key, as in "ubuntu ssh-ed25519 AAAA".
 
 ON_AN_INSTANCE = 7  # The most of these that one has.

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from ... import records
+from ... import records, state_dir
+from ...clouds import registry
 from ...clouds.base import Machine
 from ..record import RunFiles
 
@@ -39,6 +41,9 @@ class Controller:
         """Store it with these changes, and return it as stored."""
         changed = replace(self, **changes)
         records.write_record(files.folder / "controller.json", changed)
+        if self.cloud in registry.ACCOUNTS:
+            is_away = changed.stage in (STARTING, HANDED_OVER) and not changed.is_this_computer
+            registry.rented(self.cloud).set_handed_over(self.job, is_away)
         return changed
 
     @property
@@ -50,6 +55,11 @@ class Controller:
     def is_taking_over(self) -> bool:
         """Whether the run's state is on its way, so that a change to it here would be lost."""
         return self.stage in (COPYING, STARTING)
+
+    @property
+    def is_this_computer(self) -> bool:
+        """Whether this process runs on the controller, with the run's own state."""
+        return bool(self.machine) and state_dir.home() == Path(self.paths.home)
 
     @property
     def label(self) -> str:

@@ -100,6 +100,7 @@ def test_built_in_images_are_alibabas_newest_and_no_strangers(ecs, service):
     assert [(i.id, i.disk_size, i.user) for i in found] == [
         (GPU_IMAGE, 100, "root"),
         (PLAIN_IMAGE, 20, "root"),
+        (PLAIN_IMAGE.replace("22_04", "24_04"), 20, "root"),
     ]
 
 

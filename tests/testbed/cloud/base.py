@@ -91,7 +91,7 @@ class SimulatedCloud(Service, Catalog, Fleet):
 
     @staticmethod
     def of_a_job(tags):
-        return any("job" in key.lower() for key in tags)
+        return any("job" in key.lower() or "controller" in key.lower() for key in tags)
 
     def problems(self):
         """What should fail a test, whatever else it asserts."""
