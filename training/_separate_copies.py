@@ -8,7 +8,6 @@ standard library of Python 3.8.
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import sys
@@ -27,7 +26,7 @@ _LAUNCHER = (
     r"|(\S*/)?(torchrun|deepspeed|accelerate[ -]launch)) "
 )
 
-_originals: list[tuple[Any, Any]] = []  # torch.autograd and its `backward`, while that is watched.
+_has_joined = False
 
 
 def note_launcher(_: Any) -> None:
@@ -49,37 +48,20 @@ def watch_groups(c10d: Any) -> None:
     update = c10d._update_default_pg
 
     def update_and_note(group: Any) -> None:
+        global _has_joined
         update(group)
         if isinstance(group, c10d.ProcessGroup) and group.size() >= _WORKERS:
-            _stop_watching_gradients()
+            _has_joined = True
             _note("joined")
 
     c10d._update_default_pg = update_and_note
 
 
-def watch_gradients(autograd: Any) -> None:
-    """Note a backward pass that comes before the group. All others go straight to torch."""
-    if not _IS_WATCHING:
-        return
-    backward = autograd.backward
-
-    @functools.wraps(backward)
-    def first_backward(*args: Any, **kwargs: Any) -> Any:
-        if _originals and not any(name in sys.modules for name in _OTHER_LIBRARIES):
-            _note("alone")
-        _stop_watching_gradients()
-        return backward(*args, **kwargs)
-
-    autograd.backward = first_backward
-    _originals.append((autograd, backward))
-
-
-def _stop_watching_gradients() -> None:
-    while _originals:
-        autograd, backward = _originals.pop()
-        # Another library may have wrapped ours since.
-        if getattr(autograd.backward, "__wrapped__", None) is backward:
-            autograd.backward = backward
+def note_backward() -> None:
+    """Note the script's first backward pass, if it comes before the group."""
+    has_other_library = any(name in sys.modules for name in _OTHER_LIBRARIES)
+    if _IS_WATCHING and not (_has_joined or has_other_library):
+        _note("alone")
 
 
 def _note(state: str) -> None:

@@ -10,13 +10,19 @@ from ..diagnosis.explain import explain, history
 from ..formatting import count_text, duration_text, money_text
 from ..lines import printable
 from ..plan import shell
-from ..runs.cost import receipt
+from ..runs.cost import START_UP, goodput_text, receipt
 from ..runs.record import TRAINING, RunRecord
 from . import curves
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 460, 240, 52, 24, 14
-_LEGEND = {"boot": "boot", "set-up": "set-up", "training": "training", "wasted": "lost work"}
+_LEGEND = {
+    "boot": "boot",
+    "set-up": "set-up",
+    "start-up": "start-up",
+    "training": "training",
+    "wasted": "lost work",
+}
 _MARKS = ("lost", "notice", "fault")  # The kinds of incident that the timeline shows.
 
 
@@ -83,10 +89,11 @@ def _receipt(record: RunRecord) -> str:
     lines = [(name, part.seconds, part.cost) for name, part in bill.parts.items()]
     lines.append(("in all", sum(seconds for _, seconds, _ in lines), bill.cost))
     rows = [[n, duration_text(s), money_text(cost, bill.currency)] for n, s, cost in lines]
+    goodput = f"<p>Goodput: {_escape(text)}</p>" if (text := goodput_text(bill)) else ""
     if not bill.is_paid:
-        return _table(("Part", "Time"), (row[:2] for row in rows))
+        return _table(("Part", "Time"), (row[:2] for row in rows)) + goodput
     note = "Compute only, at the prices when the machines were rented. The cloud's bill may differ."
-    return f'{_table(("Part", "Time", "Cost"), rows)}<p class="faint">{note}</p>'
+    return f'{_table(("Part", "Time", "Cost"), rows)}{goodput}<p class="faint">{note}</p>'
 
 
 def _timeline(record: RunRecord) -> str:
@@ -109,6 +116,9 @@ def _timeline(record: RunRecord) -> str:
         began, ended, kept = span["began"], span["ended"] or end, span.get("kept")
         label = f"attempt {span['attempt']}" if span["phase"] == TRAINING else ""
         parts = [box(span["phase"], began, ended, label or span["phase"], label)]
+        if started := span.get("training_began"):
+            parts.append(box(START_UP, began, min(started, ended), f"start-up of {label}"))
+            kept = kept and max(kept, started)
         if kept and kept < ended:
             parts.append(box("wasted", kept, ended, f"lost work of {label}"))
         for node_rank, key in enumerate(span["machines"]):

@@ -52,6 +52,7 @@ class Span(TypedDict):
     workers: NotRequired[Sequence[int]]  # How many on each machine.
     attempt: NotRequired[int]
     restored: NotRequired[float | None]  # When the generation that it started from was taken.
+    training_began: NotRequired[float]  # Until then, the workers were starting up.
     kept: NotRequired[float | None]  # Its work after this time was lost.
 
 
@@ -304,6 +305,14 @@ class RunRecord:
     def note_span_machines(self, span: Span, machines: Sequence[str]) -> None:
         with _lock:
             span["machines"] = machines
+
+    def note_training_began(self, attempt: int, at: float) -> None:
+        """Save when this attempt's start-up was over."""
+        with _lock:
+            for span in self.timeline:
+                if span.get("attempt") == attempt:
+                    span["training_began"] = max(span["began"], at)
+            self.save()
 
     def drop_span(self, span: Span) -> None:
         with _lock:

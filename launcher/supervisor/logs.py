@@ -56,6 +56,7 @@ class LogFollower:
         self.has_fetched = False
         self.is_dropped = False  # Another follower may take over, so a late answer is not stored.
         self._exits: dict[str, WorkerExit] = {}  # By file name.
+        self._training_began: float | None = None  # By the machine's clock.
         self._expects_efa = conn.facts.efa and ctx.record.machines > 1
         span = ctx.record.last_attempt() if self.only_serves else None
         self._workers = span["workers"][conn.index] if span else 1
@@ -116,6 +117,9 @@ class LogFollower:
             self._offsets[name] = self._offsets.get(name, 0) + size
             start += size
         skew = time.time() - update["time"]
+        if (began := update["training_began"]) and began != self._training_began:
+            self._training_began = began
+            self._ctx.record.note_training_began(self.source.attempt, began + skew)
         self._exits |= {
             name: WorkerExit(
                 Source(WORKER, self.index, int(end["rank"]), self.source.attempt),

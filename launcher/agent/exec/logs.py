@@ -53,8 +53,17 @@ def read_logs(
         "status": None if more else status,
         "more": more,
         "time": time.time(),
+        "training_began": _training_began(folder),
     }
     return reply, b"".join(chunks.values())
+
+
+def _training_began(folder: str) -> float | None:
+    """Return the time of the best mark that `gpulaunch_training._training_start` has left."""
+    for name in ("stepped", "imported"):
+        with suppress(FileNotFoundError):
+            return os.path.getmtime(os.path.join(folder, name))
+    return None
 
 
 def _read(path: str, offset: int, most: int, secrets: list[bytes], final: bool) -> bytes:

@@ -14,7 +14,7 @@ from ...clouds.billing import HOLD_SECONDS
 from ...common.confinement import is_file_in
 from ...formatting import count_text, duration_text, money_text
 from ...runs import limits
-from ...runs.cost import receipt, unsaved_seconds
+from ...runs.cost import goodput_text, receipt, unsaved_seconds
 from ...runs.handle import unreached_text
 from ...runs.record import RunRecord
 from ...spec.recipes import TRAINER
@@ -117,6 +117,8 @@ def receipt_lines(record: RunRecord) -> list[str]:
         if part.seconds >= 0.05:
             cost = "" if part.cost is None else money_text(part.cost, paid.currency)
             lines.append(f"    {name:<11}{duration_text(part.seconds):<14}{cost}".rstrip())
+    if goodput := goodput_text(paid):
+        lines.append(f"  goodput      {goodput}")
     return lines
 
 

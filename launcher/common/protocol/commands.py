@@ -84,6 +84,7 @@ class LogUpdate(TypedDict):
     status: CommandStatus | None  # Of the command, once all that it wrote has been read.
     more: bool
     time: float  # By the machine's clock.
+    training_began: float | None  # When rank 0's start-up was over, as far as is known by now.
 
 
 class Outcome(TypedDict, total=False):
