@@ -1,5 +1,6 @@
 """What the commands that make machines share: choosing the cloud, dry runs and consent."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..spec.run import RunSpec
 from ..spec.settings import Settings
 from . import console
 from .attach import follow_run, report_detached
-from .views.dry_run import plan_text
+from .views.dry_run import plan_text, short_plan_text
 
 _NO_CLOUD = (
     "No cloud was named, so the machines are local: folders and processes on this computer. "
@@ -82,7 +83,8 @@ def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
         if switches.as_json:
             console.as_json(plan.as_json())
         else:
-            print(plan_text(plan, [*opening, *no_torch]), end="")
+            text = short_plan_text if sys.stdout.isatty() else plan_text
+            print(text(plan, [*opening, *no_torch]), end="")
         return
 
     shown: list[str] = []  # The warnings that came with the question.

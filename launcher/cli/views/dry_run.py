@@ -8,13 +8,44 @@ from typing import Any
 from ...formatting import count_text, size_text
 from ...lines import printable
 from ...plan import shell, storage
+from ...plan.build import MachinePlan
 from ...runs.planning import Plan
 
 _OF_ONE_MACHINE = re.compile(r"_([0-9]+) stands for machine \1\b")
+_BETWEEN_SETTINGS = re.compile(
+    r"(?: \\)?\n *(?:export )?| (?=--|[A-Z_]+=)"
+)  # Variables and options.
+_MOST_CHANGES = 8
 
 
 def plan_text(plan: Plan, opening: list[str]) -> str:
     """Show commands as they would run, and all else as comments, so that any part can be pasted."""
+    parts = [_comment("\n".join(_facts(plan, opening))), *map(request_text, plan.preview.requests)]
+    for machine in plan.machines:
+        parts.append(_comment(_heading(machine)) + _machine_text(plan, machine))
+    return "\n".join(parts)
+
+
+def short_plan_text(plan: Plan, opening: list[str]) -> str:
+    """Show a plan to a person: a summary, then one machine's commands, then how others differ."""
+    facts = _facts(plan, opening)
+    if actions := dict.fromkeys(request["action"] for request in plan.preview.requests):
+        facts.append(f"Ask the cloud to {', '.join(actions)}.")
+    if actions or len(plan.machines) > 1:
+        facts.append("To see every request and each machine's commands, add: | less")
+    parts = [_comment("\n".join(facts))]
+    shown: MachinePlan | None = None  # The last one whose commands were shown.
+    for machine in plan.machines:
+        if shown and (changes := _changes(plan, shown, machine)):
+            line = f"{_heading(machine)}: like machine {shown.index}, with {changes}"
+            parts.append(_comment(line))
+        else:
+            parts.append(f"\n{_comment(_heading(machine))}{_machine_text(plan, machine)}\n")
+            shown = machine
+    return "".join(parts).rstrip("\n") + "\n"
+
+
+def _facts(plan: Plan, opening: list[str]) -> list[str]:
     spec = plan.shown
     size = count_text(len(plan.machines), "machine")
     facts = [
@@ -43,21 +74,41 @@ def plan_text(plan: Plan, opening: list[str]) -> str:
     folders = "logs, checkpoints, outputs" if is_downloaded else "logs, outputs"
     results = ", ".join([folders, *spec.collect])
     facts.append(f"Collect {results} into {plan.output}.")
-    placeholders = plan.placeholders
-    legend = (f"${p.name} stands for {p.meaning}." for p in placeholders)
+    legend = (f"${p.name} stands for {p.meaning}." for p in plan.placeholders)
     facts += dict.fromkeys(_OF_ONE_MACHINE.sub("_I stands for machine I", line) for line in legend)
-    parts = [_comment("\n".join(facts)), *map(request_text, plan.preview.requests)]
-    for machine in plan.machines:
-        first, last = machine.ranks[0], machine.ranks[-1]
-        ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
-        about = [f"machine {machine.index}: {machine.address}, {ranks}"]
-        for path, text in machine.files.items():
-            about += [f"{path} holds:", *(f"  {line}" for line in text.splitlines())]
-        read = set(machine.variables)
-        used = [p for p in placeholders if p.name in read]
-        examples = "".join(f"export {p.name}={shell.quote(p.example)}\n" for p in used)
-        parts.append(_comment("\n".join(about)) + examples + machine.script)
-    return "\n".join(parts)
+    return facts
+
+
+def _heading(machine: MachinePlan) -> str:
+    first, last = machine.ranks[0], machine.ranks[-1]
+    ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
+    return f"machine {machine.index}: {machine.address}, {ranks}"
+
+
+def _machine_text(plan: Plan, machine: MachinePlan) -> str:
+    """Return a machine's files as comments, example values for its placeholders, and its script."""
+    files = []
+    for path, text in machine.files.items():
+        files += [f"{path} holds:", *(f"  {line}" for line in text.splitlines())]
+    read = set(machine.variables)
+    used = [p for p in plan.placeholders if p.name in read]
+    examples = "".join(f"export {p.name}={shell.quote(p.example)}\n" for p in used)
+    return "".join(map(_comment, files)) + examples + machine.script
+
+
+def _changes(plan: Plan, shown: MachinePlan, machine: MachinePlan) -> str:
+    """List how a machine's script differs from one that was shown. Empty if it differs in much."""
+    old_home, home = (plan.preview.machines[each.index].home for each in (shown, machine))
+    old, new = (
+        _BETWEEN_SETTINGS.split(script)
+        for script in (shown.script.replace(old_home, home), machine.script)
+    )
+    if len(old) != len(new) or shown.files != machine.files:
+        return ""
+    changes = [now for before, now in zip(old, new, strict=True) if before != now]
+    if home != old_home:
+        changes.append(f"its folders in {home}")
+    return ", ".join(changes) if len(changes) <= _MOST_CHANGES else ""
 
 
 def request_text(request: Mapping[str, Any]) -> str:
