@@ -99,10 +99,9 @@ def _machine_text(plan: Plan, machine: MachinePlan) -> str:
 def _changes(plan: Plan, shown: MachinePlan, machine: MachinePlan) -> str:
     """List how a machine's script differs from one that was shown. Empty if it differs in much."""
     old_home, home = (plan.preview.machines[each.index].home for each in (shown, machine))
-    old, new = (
-        _BETWEEN_SETTINGS.split(script)
-        for script in (shown.script.replace(old_home, home), machine.script)
-    )
+    as_written = [shell.quote(path).strip("'") for path in (old_home, home)]
+    old = _BETWEEN_SETTINGS.split(shown.script.replace(as_written[0], as_written[1]))
+    new = _BETWEEN_SETTINGS.split(machine.script)
     if len(old) != len(new) or shown.files != machine.files:
         return ""
     changes = [now for before, now in zip(old, new, strict=True) if before != now]
