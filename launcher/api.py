@@ -143,6 +143,7 @@ class Job(TaskGroup):
         budget = chosen["max_cost"] if "max_cost" in given else None
         as_it_is = Rental(spot=True, max_cost=budget)  # Either market will do.
         spec = replace(settings.run_spec(chosen | own), rental=as_it_is, **changes)
+        handle.catch_up(self.name)
         if not self._all_conns():
             raise UsageError(f"the job {self.name} has been released")
         handle.refuse_if_live(self.name)
@@ -199,6 +200,7 @@ def make_job(
     if unknown := rental.keys() - RentalOptions.__annotations__.keys():
         raise TypeError(f"make_job() got an unexpected keyword argument {min(unknown)!r}")
     given = settings.arguments(cloud=cloud, hosts=hosts, **rental) | {"machines": wanted}
+    handle.catch_up(name)
     provider = registry.get(machines.cloud_of(name, settings.resolve(given).get("cloud")))
     asked = {"instance_type": instance_type, "image": image_name, "disk_size": disk_size}
     if provider.capabilities.provisions:
@@ -258,6 +260,7 @@ def make_task(
 
 def get_job(name: str, *, cloud: str | None = None) -> Job:
     """Find a job again, with its shells and their commands as they are."""
+    handle.catch_up(check_name(name))
     return Job(machines.require(name, cloud))
 
 

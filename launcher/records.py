@@ -49,19 +49,32 @@ def write_record(path: Path, record: object) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_if_changed(path: Path, record: object) -> None:
+    """Store a record, unless the file has just that already."""
+    with suppress(FileNotFoundError, UnreadableRecord):
+        if read_record(path) == encode(record):
+            return
+    write_record(path, record)
+
+
 @overload
 def read_record(path: Path) -> dict[str, Any]: ...
 @overload
 def read_record(path: Path, kind: type[T]) -> T: ...
 def read_record(path: Path, kind: Any = dict) -> Any:
     """Read a record as a dataclass or a typed mapping. Raises OSError if there is no such file."""
+    return parse_record(path.read_bytes(), kind, str(path))
+
+
+def parse_record(text: bytes, kind: type[T], name: str) -> T:
+    """Read a record from its text. Errors call it "the record `name`"."""
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(text)
         if stored.pop("version") <= FORMAT:
             return decode(kind, stored)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UnreadableRecord(f"the record {path} is damaged: {error}") from None
-    raise UnreadableRecord(f"{path} was written by a later gpulaunch", "Upgrade to read it.")
+        raise UnreadableRecord(f"the record {name} is damaged: {error}") from None
+    raise UnreadableRecord(f"{name} was written by a later gpulaunch", "Upgrade to read it.")
 
 
 def why_unreadable(path: Path, kind: type) -> str:

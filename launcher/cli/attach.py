@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import click
 
+from ..clouds.base import Observer
 from ..runs.handle import Run, raise_for
 from ..runs.journal import SETUP, WORKER, Source
 from . import console
@@ -38,6 +39,7 @@ def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
         view.refresh()
 
     view = _view(run, as_json)
+    run._observer, run._show = Observer(say=view.message), view.transfer
     try:
         with _interrupts(on_interrupt) as heed_interrupt:
             view.show(run._events(is_shown, attend, recent=recent))

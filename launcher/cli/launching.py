@@ -13,10 +13,10 @@ from ..clouds.base import Preview
 from ..cluster import machines
 from ..errors import UsageError
 from ..plan import needs
-from ..runs import planning, worst_case
+from ..runs import handle, planning, worst_case
 from ..runs.submit import submit
 from ..spec import recipes
-from ..spec.run import RunSpec
+from ..spec.run import RunSpec, check_name
 from ..spec.settings import Settings
 from . import console
 from .attach import follow_run, report_detached
@@ -58,6 +58,8 @@ class Switches:
 def choose_cloud(name: str, settings: Settings, online: bool = True) -> list[str]:
     """Put the job's cloud in `settings`. Returns what to tell the user of that."""
     named = settings.get("cloud")
+    if online:  # A controller may have released the job.
+        handle.catch_up(check_name(name))
     settings["cloud"] = cloud = machines.cloud_of(name, named, online=online)
     notes = [_NO_CLOUD] if not named and cloud == registry.DEFAULT else []
     unused = [key for key in _FOR_RENTING if key in settings]

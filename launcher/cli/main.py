@@ -24,6 +24,7 @@ _COMMANDS = {
     "extend": ("cost", "Move a job's limits on time, cost and idleness."),
     "logs": ("logs", "Show a run's output."),
     "attach": ("logs", "Follow a run to its end."),
+    "connect": ("connect", "Make a run that is on a controller known here."),
     "cancel": ("logs", "End a job's run, and collect its results."),
     "preempt": ("preempt", "Rehearse the loss of a machine."),
     "why": ("why", "Say why a run failed or is stuck."),

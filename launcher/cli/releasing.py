@@ -10,12 +10,13 @@ from .. import state_dir
 from ..clouds import billing, registry
 from ..cluster import machines, mounts
 from ..cluster.connection import Connection
-from ..errors import CloudError, GpulaunchError, SupervisorStuck, UnreadableRecord
+from ..errors import CloudError, GpulaunchError, MachineError, SupervisorStuck, UnreadableRecord
 from ..runs import handle, tolerant
+from ..runs.controller import loss, results
 from ..runs.record import RunRecord, latest_run
 from ..spec.run import check_name
 from ..timeouts import stuck_seconds
-from . import accounts, console, still_billing
+from . import accounts, console, mirrors, still_billing
 
 if TYPE_CHECKING:
     from ..clouds.registry import JobByTags
@@ -49,6 +50,7 @@ class Release:
         ):
             for note in tolerant.restore(self.name):
                 _warn(note)
+            self._end_on_controller()
             job_damage = registry.damage(self.name)
             run_damage = filter(None, map(tolerant.damage, tolerant.every_run(self.name)))
             trouble = [*job_damage, *run_damage]
@@ -61,7 +63,35 @@ class Release:
                 trouble.append(str(error))
             _warn("\n  ".join([*trouble, f"{self.name} is being released all the same."]))
             self._without_records(bool(job_damage))
+            with suppress(GpulaunchError, OSError):
+                if (last := tolerant.last_run(self.name)) and last.files.connected.exists():
+                    loss.end_if_released(last)
             return False
+
+    def _end_on_controller(self) -> None:
+        """Cancel a run that is on a controller, fetch its results, and release the controller."""
+        if not mirrors.of(self.name):
+            return
+        problem = None
+        try:
+            self._cancel()
+        except (GpulaunchError, OSError) as error:
+            problem = str(error)
+        if not (mirror := mirrors.of(self.name)):
+            if problem:
+                _warn(problem)
+            return
+        controller = mirror.controller
+        if problem:
+            doubt = f"{controller.label} may hold results that were not fetched:"
+            console.confirm(doubt, problem.splitlines(), "Delete them?", self.yes)
+        try:
+            results.release(mirror)
+        except (MachineError, OSError) as error:
+            if controller.host:  # A rented one is ended by its tags, below.
+                _warn(f"{error}\n  {loss.left_on_host(controller)}")
+                with suppress(OSError):
+                    loss.take_back(mirror.record, controller)
 
     def _by_records(self) -> None:
         name, cloud = self.name, self.cloud

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     )
     from ..common.protocol.files import Edit, Extent, Piece, Spans
     from ..common.protocol.host import Address, CudaStatus, Health, Postmortem, RankStack, SmiOutput
+    from ..common.protocol.mirror import Export, ExportRequest
     from ..common.protocol.run import (
         AttemptConfig,
         AttemptResult,
@@ -363,6 +364,10 @@ class AgentClient:
     @_operation("files.results", _entries)
     def list_results(self, root: str) -> list[Entry]:
         """List the files and links of a tree, in a form that is whole once the machine is gone."""
+
+    @_operation("files.export")
+    def export_run(self, request: ExportRequest) -> Export:
+        """On a controller: return a run's changed records, and the sizes of its logs."""
 
     # The relay, by which machines pass a transfer on. It ends with its agent, so never retry these.
 

@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import product
 from pathlib import Path, PurePosixPath
 
 from .. import state_dir
 from ..clouds import registry
+from ..clouds.base import Observer
 from ..cluster import machines
+from ..cluster.progress import Show
 from ..cluster.task import echo, log
 from ..detached import spawn_detached
 from ..errors import (
@@ -23,6 +26,9 @@ from ..errors import (
 from ..formatting import machines_text
 from ..records import is_from_later_release
 from . import cancelling
+from .controller.following import Follower
+from .controller.location import Controller
+from .controller.mirror import Mirror, in_charge, is_own, lacks_keys
 from .journal import WORKER, Event, Message, Output, Reader, Source
 from .recent import recent_reader
 from .record import RunFiles, RunRecord, all_runs, latest_run, run_numbers
@@ -49,12 +55,18 @@ class Run:
         self._restarted_at = 0.0
         self._has_retried = False  # A supervisor has been started since the run was cancelled.
         self._saw_supervisor = False
+        # For a run on a controller:
+        self._observer = Observer()
+        self._show: Show | None = None  # The progress of fetching its results.
+        self._follower: Follower | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.number} of {self.name}>"
 
     @property
     def state(self) -> str:
+        if follower := self._follow():
+            follower.catch_up(self._show)
         record = self._files.load()
         if record.is_over:
             self._on_end()
@@ -87,6 +99,20 @@ class Run:
             registry.offer_keys(self.name, at_once=True)
         finally:  # Finding them may ask for an MFA code, and be interrupted.
             cancelling.ask(self._record, now)
+        while (follower := self._follow()) and not follower.mirror.record.is_over:
+            if follower.poll():  # That passes the request on.
+                break
+            time.sleep(0.02)
+
+    def _follow(self) -> Follower | None:
+        """Return what follows the run, while a controller is in charge of it."""
+        controller = in_charge(self._files)
+        if self._follower and not (controller and controller.id == self._follower.controller_id):
+            self._follower.mirror.close()
+            self._follower = None
+        if controller and not self._follower:
+            self._follower = Follower(Mirror(self._files.load(), controller, self._observer))
+        return self._follower
 
     def _events(
         self,
@@ -110,7 +136,21 @@ class Run:
             attend()
 
     def _is_live(self) -> bool:
+        """Return whether the run is going. Once it is not, its results are here."""
+        if self._is_going():
+            return True
+        if follower := self._follow():
+            follower.collect(self._show)
+        self._on_end()
+        return False
+
+    def _is_going(self) -> bool:
         """Return whether the run is going. If its supervisor was killed, a new one takes over."""
+        if follower := self._follow():
+            is_going = not follower.mirror.record.is_over  # So its last lines show before a fetch.
+            if is_going:
+                follower.poll()
+            return is_going
         registry.offer_keys(self.name)
         if self._files.is_supervised:
             self._saw_supervisor = True
@@ -121,9 +161,11 @@ class Run:
             return True
         record = self._files.load()
         if record.is_over:
-            self._on_end()
             return False
+        if in_charge(self._files):  # It was handed over just now.
+            return True
         is_cancelled = bool(cancelling.asked_at(record))
+        _check_may_supervise(record, is_cancelled)
         if record.out_of_touch and self._saw_supervisor and (self._has_retried or not is_cancelled):
             self._saw_supervisor = self._has_retried = False
             raise MachineError(
@@ -150,6 +192,43 @@ class Run:
         return self._files.is_supervised
 
 
+def _check_may_supervise(record: RunRecord, is_cancelled: bool) -> None:
+    """Raise if a run that has lost its controller needs the computer that started it."""
+    if Controller.load(record.files) and (
+        lacks_keys(record) if is_cancelled else not is_own(record)
+    ):
+        raise SupervisorStuck(
+            f"{record.name} has lost its controller, and this computer cannot make another",
+            f"On the computer that started it, run: gpulaunch attach {record.name}",
+            f"Then connect again. Or end it from here: gpulaunch down {record.name}",
+        )
+
+
+def catch_up(name: str) -> None:
+    """Learn how the name's run on a controller stands, and fetch its results if it is over."""
+    for number in run_numbers(name)[-1:]:
+        if mirror := Mirror.of(RunFiles(name, number)):
+            with closing(mirror):
+                Follower(mirror).catch_up(None)
+
+
+@contextmanager
+def settled(record: RunRecord | None) -> Iterator[None]:
+    """Wait for the end of a hand-over, and let none begin in the block: it would lose a change."""
+    if not (record and Controller.load(record.files)):
+        yield
+        return
+    run = Run(record)
+    while True:
+        with state_dir.lock(f"run-{record.name}"):
+            controller = Controller.load(record.files)
+            if not (controller and controller.is_taking_over and not record.files.load().is_over):
+                yield
+                return
+        run._is_going()
+        time.sleep(0.1)
+
+
 def refuse_if_live(name: str) -> RunRecord | None:
     """Return the name's last run, which must be over. None too if it is over and unreadable."""
     try:
@@ -167,6 +246,11 @@ def refuse_if_live(name: str) -> RunRecord | None:
             f"run {last.number} of {name} has not ended, and a job has one run at a time",
             f"Follow it with `gpulaunch attach {name}`, end it with `gpulaunch cancel {name}`,",
             "or choose another --name.",
+        )
+    if last and in_charge(last.files):
+        raise UsageError(
+            f"run {last.number} of {name} has ended, but still has its controller",
+            f"Release that with `gpulaunch down {name}`, or choose another --name.",
         )
     return last
 
@@ -196,6 +280,8 @@ def cancel_live(name: str) -> RunRecord | None:
 
 def reopen(record: RunRecord) -> bool:
     """Have a run that could not fetch or release all try again. Returns whether it will."""
+    if in_charge(record.files):  # Its results are still to be fetched from there.
+        return True
     with state_dir.lock(f"run-{record.name}"):
         record = record.files.load()
         is_last = record.number == run_numbers(record.name)[-1]

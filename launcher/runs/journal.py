@@ -159,6 +159,11 @@ def _size(path: Path) -> int:
     return 0
 
 
+def is_log_name(name: str) -> bool:
+    """Return whether a source's log can have this path below the folder `logs`."""
+    return bool(_LOG_NAME.fullmatch(name))
+
+
 def stored_logs(logs: Path) -> list[Source]:
     """Return the sources that have a file in the folder `logs`: set-up first, then by attempt."""
     sources = []

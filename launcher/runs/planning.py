@@ -138,7 +138,7 @@ def plan(
     number = max(run_numbers(spec.name), default=0) + 1
     while output is None and Path(RUNS_FOLDER, spec.name, str(number)).exists():
         number += 1
-    output = _check_output(output or Path(RUNS_FOLDER, spec.name, str(number)))
+    output = check_output(output or Path(RUNS_FOLDER, spec.name, str(number)))
     selection = checkout = None
     if spec.workdir is not None:
         leave_out = [output, Path(spec.data)] if spec.data else [output]
@@ -196,7 +196,8 @@ def _check_checkpoint_dir(spec: RunSpec, selection: Selection) -> None:
             raise unusable_checkpoint_dir(spec, problem)
 
 
-def _check_output(output: Path) -> Path:
+def check_output(output: Path) -> Path:
+    """Return the absolute path of a folder that a run's results can go to."""
     output = Path(os.path.abspath(os.path.expanduser(output)))
     nearest = next(path for path in (output, *output.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..formatting import machines_text
-from .record import CLIENT, DAEMON, MACHINES, SHARED_FS, STORE, Copy, RunRecord
+from .controller.mirror import in_charge
+from .record import CLIENT, CONTROLLER, DAEMON, MACHINES, SHARED_FS, STORE, Copy, RunRecord
 
 # The kind of risk that stands while the script saves elsewhere, and not in the checkpoint folder.
 SAVED_ELSEWHERE = "unprotected_checkpoint"
@@ -72,7 +73,10 @@ def assess(record: RunRecord, existing: Collection[str] | None = None) -> Protec
 def _checkpoints(record: RunRecord, staying: Mapping[str, int]) -> list[Checkpoint]:
     """Return those that a restart could use, newest first."""
     by_name: dict[str, Checkpoint] = {}
+    is_mirror = bool(in_charge(record.files))
     for place, copy in record.copies.items():
+        if place == CLIENT and is_mirror:  # The supervisor's own computer.
+            place = CONTROLLER
         name = copy["generation"]
         if not (record.may_restore(name) and _is_there(record, place, copy, staying)):
             continue
@@ -94,7 +98,7 @@ def _is_there(record: RunRecord, place: str, copy: Copy, staying: Collection[str
         return all(any(key in staying for key in keys) for keys in copy["holders"])
     if place == CLIENT:  # The user may have deleted the output folder.
         return record.outputs.has_generation(copy["generation"])
-    return place in (STORE, SHARED_FS)
+    return place in (STORE, SHARED_FS, CONTROLLER)
 
 
 def _why_unprotected(record: RunRecord, newest: Checkpoint | None) -> tuple[str, str]:

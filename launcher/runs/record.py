@@ -28,6 +28,7 @@ RUN = "run"  # The step that starts the workers.
 BOOT, SET_UP, TRAINING = "boot", "set-up", "training"  # The phases of the timeline.
 # Where a copy of the checkpoint can be.
 MACHINES, CLIENT, STORE, SHARED_FS = "machines", "client", "store", "shared_fs"
+CONTROLLER = "controller"  # What a supervisor there records as CLIENT.
 BILLING = "billing"  # A risk whose kind starts with this outlasts the run.
 DAEMON = "machine_"  # One whose kind starts with this is reported by a run daemon.
 
@@ -498,6 +499,9 @@ class RunFiles:
         self.cancel = self.folder / "cancel"
         self.may_save = self.folder / "may-save"  # While it exists, a cancel lets a save finish.
         self.supervisor_lock = self.folder / "supervisor.lock"
+        # It exists while the controller's supervisor held its lock at the mirror's last update.
+        self.supervised_elsewhere = self.folder / "supervised-elsewhere"
+        self.connected = self.folder / "connected"  # Another computer started the run.
         self.awake = self.folder / "awake"
         self.supervisor_log = self.folder / "supervisor.log"
 
@@ -506,7 +510,7 @@ class RunFiles:
 
     @property
     def is_supervised(self) -> bool:
-        return is_held(str(self.supervisor_lock))
+        return is_held(str(self.supervisor_lock)) or self.supervised_elsewhere.exists()
 
     @property
     def unwatched_since(self) -> float | None:

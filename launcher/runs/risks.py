@@ -8,6 +8,7 @@ from ..clouds import registry
 from ..errors import UnreadableRecord
 from ..formatting import duration_text, money_text
 from . import limits
+from .controller.mirror import in_charge
 from .record import BILLING, Risk, RunRecord, home_risk
 
 _OF_THE_RESULT = ("separate_copies",)  # Kinds that stay for good, since the result is in doubt.
@@ -38,6 +39,9 @@ def _of_live_run(record: RunRecord) -> dict[str, Risk]:
             "and no checkpoint is copied to this computer"
         )
         remedy = f"Keep this computer awake, and run: gpulaunch attach {record.name}"
+        if controller := in_charge(record.files):
+            text = f"nothing has been heard from the supervisor on {controller.label}"
+            remedy = f"A lost machine may not be replaced. Run: gpulaunch attach {record.name}"
         found["unwatched"] = Risk(text=text, remedy=remedy, since=since)
     policy = record.policy_state
     if policy and policy.short_since and policy.refusals and not (since or policy.is_over):

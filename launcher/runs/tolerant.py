@@ -135,13 +135,17 @@ class _WatchedRun(handle.Run):
         # Silence is counted on a clock that stands still while the computer sleeps.
         self._written, self._silent_since = self._last_write(), time.monotonic()
 
+    def _ask_to_cancel(self, now: bool = False) -> None:
+        super()._ask_to_cancel(now)
+        self._asked = time.monotonic()  # Reaching a controller may have taken long.
+
     def _is_live(self) -> bool:
         is_live = super()._is_live()
         if is_live and time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + 1
             record = _newest(self._files)
             if record.is_over:  # Its supervisor may only be waiting for the disk.
-                return False
+                return bool(self._follower)
             self._check_supervisor(record)
         return is_live
 

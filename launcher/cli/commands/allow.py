@@ -7,7 +7,7 @@ from ...cluster import machines
 from ...errors import UsageError
 from ...spec import kinds
 from ...spec.document import Value
-from .. import console, options
+from .. import console, mirrors, options
 
 
 @click.command()
@@ -24,5 +24,7 @@ def allow(name: str, ranges: str, as_json: bool) -> None:
     if not cloud.capabilities.provisions:
         raise UsageError(f"{name} is on the {cloud.name} cloud, which has no --ssh-range")
     admitted = registry.account(cloud.name).allow_ssh(name, wanted)
+    if mirror := mirrors.refresh(name):  # It rents the replacements.
+        mirror.command("allow", name, ",".join(wanted))
     text = f"{name} lets SSH in from {', '.join(admitted)}."
     console.report(as_json, {"name": name, "ssh_range": admitted}, text)

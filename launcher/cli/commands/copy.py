@@ -14,7 +14,7 @@ from ...parallel import on_all
 from ...remote.selection import select
 from ...runs.handle import refuse_sync
 from ...spec import settings
-from .. import console, options
+from .. import console, mirrors, options
 from ..views.output import View
 
 _REMOTE = re.compile(r"([A-Za-z0-9][\w.-]*)(?:/([0-9]+))?:(.*)", re.DOTALL)
@@ -50,6 +50,7 @@ def cp(source: str, target: str) -> None:
 @options.as_json
 def sync(name: str, folder: Path | None, sync_limit: str | None, as_json: bool) -> None:
     """Send a folder's changes to a job's machines. The default folder is the current one."""
+    mirrors.refresh(name)
     conns = machines.require(name)
     last = refuse_sync(name)
     limit = settings.sync_limit(options.given({"sync_limit": sync_limit}))
@@ -68,6 +69,7 @@ def _remote(text: str) -> tuple[list[Connection], str] | None:
     found = _REMOTE.fullmatch(text)
     if not found:
         return None
+    mirrors.refresh(found[1])
     conns = options.pick(machines.require(found[1]), int(found[2]) if found[2] else None)
     directories = on_all(conns, lambda conn: conn.agent.session_directory(0))
     for conn, directory in zip(conns, directories, strict=True):

@@ -1,23 +1,26 @@
 """gpulaunch cost and extend"""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 from ...clouds import registry
+from ...clouds.base import RentedJob
 from ...clouds.billing import Bill, Limits, archived
 from ...cluster import machines
+from ...cluster.connection import Connection
 from ...errors import JobError, MachineError, UsageError
 from ...formatting import money_text
 from ...parallel import on_all
-from ...runs import limits, tolerant
+from ...runs import handle, limits, tolerant
 from ...runs.cost import receipt
-from ...runs.record import live_run
+from ...runs.record import RunRecord, live_run, run_names
 from ...spec import kinds, units
 from ...spec.run import check_name
-from .. import console, listing, options
+from .. import console, listing, mirrors, options
 from ..views import summary
 
 
@@ -29,6 +32,7 @@ def cost(name: str | None, as_json: bool) -> None:
 
     It is compute alone, at the prices at which the machines were rented: an estimate, not a bill.
     """
+    mirrors.refresh_all([name] if name else run_names())
     listing.every_job(name and check_name(name))  # To learn which have ended or are damaged.
     bills = [*archived(name or "*", console.warn), *(job.bill for job in registry.rented_jobs())]
     found = [bill for bill in bills if bill.spans and name in (None, bill.job)]
@@ -70,8 +74,9 @@ def extend(name: str, as_json: bool, yes: bool, **flags: Any) -> None:
     idle = None  # 0 turns the limit off.
     if "idle_timeout" in given:
         idle = kinds.TIME_LIMIT.parse(given["idle_timeout"]) or 0
+    mirror = mirrors.in_charge(name)
     run = live_run(check_name(name))
-    conns = machines.find(name) if run else machines.require(name)
+    conns = machines.find(name, online=not mirror) if run else machines.require(name)
     cloud = run.spec.cloud if run else conns[0].cloud.name
     job = registry.rented_job(cloud, name)
     of_run = limits.own_limits(run) if run else Limits()
@@ -79,7 +84,8 @@ def extend(name: str, as_json: bool, yes: bool, **flags: Any) -> None:
     missing = {
         "--max-time": seconds and not (of_run.ends or of_job.ends),
         "--max-cost": more and not (of_run.max_cost or of_job.max_cost),
-        "idle limit that can be set from here": idle is not None and not (job and job.rental),
+        "idle limit that can be set from here": idle is not None
+        and not (job and (job.rental or mirror)),
     }
     for what, is_missing in missing.items():
         if is_missing:
@@ -88,18 +94,13 @@ def extend(name: str, as_json: bool, yes: bool, **flags: Any) -> None:
         rate = money_text(job.bill.rate(), job.bill.currency)
         warning = f"{name} costs {rate} an hour, and may then go on for longer."
         console.confirm_cost(cloud, [warning], yes)
-    if run:
-        limits.extend(run, seconds, more)
-    try:
-        if job:
-            registry.account(cloud).extend(name, seconds, more, idle)
-        if run and run.launched and not run.files.is_supervised:
-            on_all(conns, lambda conn: limits.send_deadline(run, conn))
-    except JobError as error:
-        raise MachineError(
-            f"not all machines have the new limits: {error}",
-            f"They keep the old ones until this works: gpulaunch extend {name}",
-        ) from None
+    with handle.settled(run):
+        if mirror := mirror or mirrors.in_charge(name):
+            words = {key.removeprefix("more_"): value for key, value in flags.items()}
+            mirror.command("extend", name, *mirrors.flags(**words, yes=True))
+            mirror.update()
+        else:
+            _extend_here(name, run, job, conns, (seconds, more, idle))
     job = registry.rented_job(cloud, name)
     shown = {
         "name": name,
@@ -110,6 +111,28 @@ def extend(name: str, as_json: bool, yes: bool, **flags: Any) -> None:
     }
     text = "\n".join(summary.limit_lines(job, run)) or f"{name} has no limits."
     console.report(as_json, shown, text)
+
+
+def _extend_here(
+    name: str,
+    run: RunRecord | None,
+    job: RentedJob | None,
+    conns: Sequence[Connection],
+    changes: tuple[float, float, float | None],
+) -> None:
+    seconds, more, idle = changes
+    if run:
+        limits.extend(run, seconds, more)
+    try:
+        if job:
+            registry.account(job.cloud).extend(name, seconds, more, idle)
+        if run and run.launched and not run.files.is_supervised:
+            on_all(conns, lambda conn: limits.send_deadline(run, conn))
+    except JobError as error:
+        raise MachineError(
+            f"not all machines have the new limits: {error}",
+            f"They keep the old ones until this works: gpulaunch extend {name}",
+        ) from None
 
 
 def _bill_json(bill: Bill) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ...formatting import spans
 from ...lines import LineSplitter, OutputBuffer
 from ...parallel import on_all
 from ...plan import build, shell
-from .. import console, options
+from .. import console, mirrors, options
 from ..views.output import View
 
 _FOLD_SECONDS = 2  # From the first output. A command that takes longer is shown as it goes.
@@ -38,6 +38,9 @@ def execute(
     """
     if not tail:
         raise UsageError("there is no command to run", f"For example: gpulaunch exec {name} -- ls")
+    if mirror := mirrors.way_in(name):
+        flags = mirrors.flags(machine=machine, fold=fold, no_fold=fold is False, json=as_json)
+        mirrors.log_in(mirror, ["exec", name, *flags, "--", *tail], [])
     conns = options.pick(machines.require(name), machine)
     text = tail[0] if len(tail) == 1 else shell.join(tail)
     command = new_name()

@@ -1,10 +1,12 @@
 """gpulaunch ssh, ssh-config and tensorboard"""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
@@ -16,9 +18,10 @@ from ...errors import CommandError, MachineError, UsageError
 from ...lines import last_lines
 from ...plan import build, python, shell
 from ...plan.facts import RunPaths
+from ...runs.controller.mirror import Mirror
 from ...runs.record import latest_run
 from ...spec.run import check_name
-from .. import console, options
+from .. import console, mirrors, options
 
 # What `ssh -G` says of a host that another ssh needs to reach it in the same way.
 _ROUTE = (
@@ -35,12 +38,15 @@ _PATHS = ("IdentityFile", "CertificateFile", "IdentityAgent")
 @click.option("-L", "forwards", multiple=True, metavar="PORT[:HOST:PORT]", help="Forward a port.")
 def ssh(name: str, machine: int | None, forwards: tuple[str, ...]) -> None:
     """Open a shell on a machine, in the task's directory and environment."""
+    forwards = tuple(f"{f}:localhost:{f}" if f.isdigit() else f for f in forwards)
+    if mirror := mirrors.way_in(name):
+        _through_controller(mirror, ["ssh", name, *mirrors.flags(machine=machine)], forwards)
     conn = options.pick(machines.require(name), machine)[0]
     start_up = conn.agent.login_file(build.last_activation(conn.facts))
     conn.close()
     bash = ["bash", "--rcfile", start_up, "-i"]
     if target := conn.cloud.ssh(conn.machine):
-        tunnels = [f"-L{f'{f}:localhost:{f}' if f.isdigit() else f}" for f in forwards]
+        tunnels = [f"-L{forward}" for forward in forwards]
         terminal = "-t" if sys.stdin.isatty() else "-T"
         argv = target.argv(terminal, "-oExitOnForwardFailure=yes", *tunnels)
         os.execvp("ssh", [*argv, f"exec {shell.join(bash)}"])
@@ -49,10 +55,23 @@ def ssh(name: str, machine: int | None, forwards: tuple[str, ...]) -> None:
     os.execvpe("bash", bash, {**os.environ, **conn.facts.identity})
 
 
+def _through_controller(mirror: Mirror, arguments: list[str], forwards: Sequence[str]) -> None:
+    """Log in with the controller's key. Each forward takes two hops, through a free port there."""
+    tunnels = []
+    for forward in forwards:
+        if not (parts := re.fullmatch(r"(.+):((?:\[.*\]|[^:]+):[0-9]+)", forward)):
+            raise UsageError(f"-L: expected PORT or PORT:HOST:PORT, not {forward!r}")
+        port = mirror.conn.agent.free_port()
+        tunnels.append(f"-L{parts[1]}:127.0.0.1:{port}")
+        arguments = [*arguments, f"-L127.0.0.1:{port}:{parts[2]}"]
+    mirrors.log_in(mirror, arguments, tunnels)
+
+
 @click.command("ssh-config")
 @options.job
 def ssh_config(name: str) -> None:
     """Print ssh settings that make NAME and NAME-I reach the machines, for editors and scp."""
+    mirrors.refresh(name)
     for conn in machines.require(name):
         target = conn.cloud.ssh(conn.machine)
         if not target:
@@ -88,6 +107,7 @@ def tensorboard(name: str, machine: int | None, port: int, logdir: str | None) -
 
     It runs on the machine, behind a tunnel. When the machines are gone it reads what was collected.
     """
+    mirrors.refresh(name)
     last = latest_run(check_name(name))
     conns = machines.find(name) if last else machines.require(name)
     if not last and not logdir:

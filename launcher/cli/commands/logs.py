@@ -15,7 +15,7 @@ from ...runs.journal import WORKER, Source
 from ...runs.record import RunFiles, RunRecord, run_numbers
 from ...spec.run import check_name
 from ...timeouts import stuck_seconds
-from .. import console, options, still_billing
+from .. import console, mirrors, options, still_billing
 from ..attach import follow_run
 from ..views import summary
 from ..views.output import View
@@ -45,6 +45,7 @@ def logs(
     as_json: bool,
 ) -> None:
     """Show a run's output, also after its machines are gone."""
+    mirrors.refresh(name, logs=True)
     record = find_record(name, number)
     policy = record.policy_state
     # A run that has shrunk had more, and a replacement is set up under a spare number.
@@ -71,7 +72,7 @@ def logs(
         pattern = None if grep is None else re.compile(grep)
     except (re.error, OverflowError) as error:
         raise UsageError(f"--grep: {grep!r} is not a regular expression: {error}") from None
-    is_live = Run(record)._is_live if follow else None
+    is_live = Run(record)._is_going if follow else None
     view = View(sys.stdout, show_progress=follow)
     for event in recent.log_lines(record, wanted, is_live, pattern, tail):
         if as_json:
@@ -88,6 +89,7 @@ def logs(
 @options.as_json
 def attach(name: str, as_json: bool) -> None:
     """Follow a run to its end, and exit as `run` would. Ctrl-C offers to detach or cancel."""
+    mirrors.refresh(name, logs=True)
     record = find_record(name)
     handle.reopen(record)
     follow_run(Run(record), as_json, recent=True)
@@ -103,6 +105,8 @@ def cancel(name: str, now: bool, as_json: bool) -> None:
         for note in tolerant.restore(name):
             console.warn(note)
         try:
+            if not now:  # Another computer may have asked first.
+                mirrors.refresh(name)
             if not now and tolerant.is_first_cancel(name):
                 console.say("Cancelling. A save may finish first; cancel again to end it at once.")
             cancelled = tolerant.cancel_live(name, now)

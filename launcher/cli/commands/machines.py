@@ -17,7 +17,7 @@ from ...runs import handle, planning, tolerant
 from ...runs.record import run_names
 from ...spec import settings
 from ...spec.run import CLOUDS
-from .. import accounts, console, listing, options, still_billing
+from .. import accounts, console, listing, mirrors, options, still_billing
 from ..launching import choose_cloud, describe
 from ..releasing import Release, report_cancelled
 from ..views.dry_run import request_text
@@ -151,8 +151,8 @@ def _all_jobs(cloud: str | None, flags: dict[str, Any], yes: bool) -> tuple[list
     else:
         for each in [cloud] if cloud else CLOUDS:
             names.update(registry.job_names(each))
-        for last in map(tolerant.last_run, run_names()):
-            if last and not last.is_over and cloud in (None, last.spec.cloud):
+        for last in filter(None, map(tolerant.last_run, run_names())):
+            if (not last.is_over or mirrors.of(last.name)) and cloud in (None, last.spec.cloud):
                 names.add(last.name)
     jobs = [name for name in sorted(names) for _ in range(found[name] or 1)]
     if names:

@@ -7,12 +7,14 @@ import click
 from ...cluster import machines
 from ...errors import UsageError
 from ...formatting import duration_text
+from ...runs import handle
+from ...runs.controller.mirror import in_charge
 from ...runs.preempt import preempt
 from ...runs.record import SET_UP, STARTING, RunRecord, latest_run
 from ...spec import units
 from ...spec.document import Value
 from ...spec.run import check_name
-from .. import console, options
+from .. import console, mirrors, options
 
 _NOTICE = "2m"
 
@@ -36,11 +38,14 @@ def rehearse(
     if notice and no_notice:
         raise UsageError("--notice and --no-notice exclude each other")
     seconds = None if no_notice else Value.of(notice or _NOTICE, "--notice").parse(units.duration)
+    mirrors.refresh(name)
     record = _once_started(latest_run(check_name(name)))
     if not record or record.is_over:
         machines.require(name)
         raise UsageError(f"{name} has no run that is going")
-    [conn] = options.pick(machines.require(name), machine)
+    with handle.settled(record):
+        mirror = mirrors.in_charge(name)
+    [conn] = options.pick(machines.find(name, online=not mirror) or machines.require(name), machine)
     label = conn.machine.label
     if conn.cloud.capabilities.may_destroy:
         fate = "be destroyed, with all of its files"
@@ -51,7 +56,11 @@ def rehearse(
         console.warn(f"the run is unsupervised, and recovers only on: gpulaunch attach {name}")
     if seconds:
         console.say(f"Giving it {duration_text(seconds)} of notice.")
-    preempt(record, conn, seconds)
+    if mirror:
+        flags = mirrors.flags(machine=machine, notice=notice, no_notice=no_notice, yes=True)
+        mirror.command("preempt", name, *flags)
+    else:
+        preempt(record, conn, seconds)
     text = f"Took {label}. Watch the run recover with: gpulaunch attach {name}"
     console.report(as_json, {"name": name, "machine": machine, "notice": seconds}, text)
 
@@ -60,8 +69,10 @@ def _once_started(record: RunRecord | None) -> RunRecord | None:
     """Wait for the workers, or for a set-up: `run --detach` returns before there is a machine."""
     if record and _is_starting(record) and not _is_in_set_up(record):
         console.say("Waiting for the workers to start.")
+        refresh = mirrors.keeping_up(record)
         while _is_starting(record := record.files.load()):
             time.sleep(0.2)
+            refresh()
     return record
 
 
@@ -70,4 +81,5 @@ def _is_in_set_up(record: RunRecord) -> bool:
 
 
 def _is_starting(record: RunRecord) -> bool:
-    return record.state == STARTING and record.files.is_supervised
+    is_watched = record.files.is_supervised or in_charge(record.files)
+    return record.state == STARTING and bool(is_watched)

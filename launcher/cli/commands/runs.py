@@ -12,7 +12,7 @@ from ...formatting import duration_text, money_text
 from ...runs import tolerant
 from ...runs.record import RunRecord, run_names
 from ...spec.run import check_name
-from .. import console, options
+from .. import console, mirrors, options
 from ..views import summary
 
 _HEADS = ("NAME", "RUN", "STARTED", "TOOK", "STATE", "COST", "COMMIT", "RESULT", "COMMAND")
@@ -30,6 +30,7 @@ def runs(name: str | None, as_json: bool) -> None:
     is the first numbers of the script's result.json; --json has all of it.
     """
     names = [check_name(name)] if name else run_names()
+    mirrors.refresh_all(names)
     every = [files for each in names for files in tolerant.every_run(each)]
     if name and not every:
         machines.require(name)

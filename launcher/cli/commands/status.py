@@ -15,7 +15,7 @@ from ...formatting import count_text, duration_text, money_text
 from ...runs import risks, tolerant
 from ...runs.record import RunRecord, run_names
 from ...spec.run import CLOUDS, check_name
-from .. import console, listing, options
+from .. import console, listing, mirrors, options
 from ..views import safety, summary
 
 
@@ -28,6 +28,7 @@ def ls(everything: bool, as_json: bool, **flags: Any) -> None:
     """List the jobs."""
     cloud = options.given(flags)["cloud"].choice(CLOUDS) if flags["cloud"] else None
     listing.search(cloud, flags, must=True)
+    mirrors.refresh_all(run_names())
     found = listing.every_job()
     jobs = [job_json(name, found.get(name, [])) for name in sorted({*found, *run_names()})]
     known = [job for job in jobs if cloud in (None, job["cloud"])]
@@ -54,9 +55,10 @@ def ls(everything: bool, as_json: bool, **flags: Any) -> None:
 @options.as_json
 def status(name: str, watch: bool, as_json: bool) -> None:
     """Show a job's machines and its last run."""
-    last = tolerant.last_run(check_name(name))
     if watch and as_json:
         raise click.UsageError("--watch and --json exclude each other")
+    mirror = mirrors.refresh(name, logs=watch)
+    last = tolerant.last_run(check_name(name))
     if registry.damage(name) or (tolerant.every_run(name) and not last):
         # As `ls` does it, which names the damaged file.
         job = job_json(name, listing.every_job(name).get(name, []))
@@ -66,10 +68,12 @@ def status(name: str, watch: bool, as_json: bool) -> None:
     if watch and last and not last.is_over:
         from ..views import live
 
-        live.watch(last.files)
+        live.watch(last.files, mirrors.keeping_up(last))
         last = last.files.load()
     try:
-        conns = machines.find(name) if last else machines.require(name)
+        # A controller's supervisor has just said which machines there are.
+        is_told = bool(mirror and last and not last.is_over and not last.files.unwatched_since)
+        conns = machines.find(name, online=not is_told) if last else machines.require(name)
     except CloudError as error:
         _as_last_seen(error)
         conns = machines.find(name, online=False)

@@ -8,7 +8,7 @@ from ...diagnosis.cause import ranks_text
 from ...diagnosis.explain import explain, history
 from ...errors import CloudError, UsageError
 from ...runs.record import RUNNING, RunRecord
-from .. import console, options
+from .. import console, mirrors, options
 from ..views import safety, summary
 from .logs import find_record
 
@@ -22,6 +22,7 @@ _MOST_EARLIER = 3
 @options.as_json
 def why(name: str, number: int | None, attempt: int | None, as_json: bool) -> None:
     """Say why a run failed or is stuck: the machine, the rank and the cause."""
+    mirrors.refresh(name)
     record = find_record(name, number)
     cause = explain(record)
     known = history(record)
@@ -64,6 +65,10 @@ def _existing(record: RunRecord) -> set[str] | None:
 @options.as_json
 def show_stacks(name: str, machine: int | None, rank: int | None, as_json: bool) -> None:
     """Show where each rank's Python is. The run is not disturbed."""
+    if mirror := mirrors.way_in(name):
+        flags = mirrors.flags(machine=machine, rank=rank, json=as_json)
+        console.result(mirror.command("stacks", name, *flags).removesuffix("\n"))
+        return
     found = _take(find_record(name), machine, rank)
     odd, certain = stacks.odd_ones(found)
     if as_json:

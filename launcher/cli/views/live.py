@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TextIO
 
@@ -120,13 +120,14 @@ class LiveView(View):
         self._pane = []
 
 
-def watch(files: RunFiles) -> None:
+def watch(files: RunFiles, refresh: Callable[[], None]) -> None:
     """Show the board until the run ends. Into a pipe it goes at each change, and now and then."""
     screen = Screen()
     is_terminal = is_possible()
     states: object = None
     due = 0.0
     while True:
+        refresh()
         record = files.load()
         is_last = record.is_over or summary.state_text(record).endswith(summary.UNSUPERVISED)
         columns, height = shutil.get_terminal_size()

@@ -10,9 +10,14 @@ from ...formatting import duration_text, machines_text
 from ...lines import printable
 from ...runs import protection, risks
 from ...runs.protection import Checkpoint, Protection
-from ...runs.record import CLIENT, SHARED_FS, STORE, Risk, RunRecord
+from ...runs.record import CLIENT, CONTROLLER, SHARED_FS, STORE, Risk, RunRecord
 
-_PLACES = {CLIENT: "this computer", STORE: "the store", SHARED_FS: "the shared file system"}
+_PLACES = {
+    CLIENT: "this computer",
+    CONTROLLER: "the controller",
+    STORE: "the store",
+    SHARED_FS: "the shared file system",
+}
 
 
 def existing(conns: Sequence[Connection]) -> set[str]:

@@ -14,6 +14,7 @@ from ...clouds.billing import HOLD_SECONDS
 from ...common.confinement import is_file_in
 from ...formatting import count_text, duration_text, money_text
 from ...runs import limits
+from ...runs.controller.mirror import in_charge
 from ...runs.cost import goodput_text, receipt, unsaved_seconds
 from ...runs.handle import unreached_text
 from ...runs.record import RunRecord
@@ -26,11 +27,13 @@ _DATA = {"sample": " on generated pictures (not ImageNet)", "folder": ""}
 
 
 def run_json(record: RunRecord, existing: Collection[str] | None = None) -> dict[str, Any]:
+    controller = in_charge(record.files)
     return {
         "name": record.name,
         "run": record.number,
         "state": record.state,
         "supervised": record.files.is_supervised and not record.is_over,
+        "controller": (controller.host or "cloud") if controller else None,
         "machines": record.machines,
         "attempts": record.attempts or int(record.launched),
         "exit_status": record.exit_status if record.is_over else None,
@@ -72,6 +75,9 @@ def summary(record: RunRecord, existing: Collection[str] | None = None) -> list[
     lines = [f"Run {record.number} of {record.name}: {state} ({took}{attempts})"]
     if state.endswith(UNSUPERVISED):
         lines.append(f"  Pick it up with: gpulaunch attach {record.name}")
+    if controller := in_charge(record.files):
+        fetch = f"; to fetch the results: gpulaunch attach {record.name}" if record.is_over else ""
+        lines.append(f"  controller   {controller.host or 'rented'}{fetch}")
     lines += safety.lines(record, existing)
     result = _result(record)
     if record.spec.command.module == TRAINER and result and result.get("top1") is not None:

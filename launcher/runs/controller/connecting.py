@@ -1,0 +1,152 @@
+"""Finding a run on its controller, and making it known on this computer."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ... import records, state_dir
+from ...clouds import registry, unlisted_hosts
+from ...clouds.base import RUNNING, Observer
+from ...cluster import machines
+from ...cluster.connection import Connection
+from ...errors import MachineError, Unreachable, UnreadableRecord, UsageError
+from ...remote.selection import RUNS_FOLDER
+from ...spec.rental import Rental
+from ...spec.run import is_name
+from .. import planning, tolerant
+from ..record import STARTING, OutputFolder, RunFiles, RunRecord
+from . import access
+from .location import CONTROLLERS_FOLDER, HANDED_OVER, Controller
+from .mirror import Mirror, in_charge
+
+
+def on_host(name: str, host: str) -> Controller:
+    """Return the job's controller on a host. Its id and its job's cloud are not yet known."""
+    folder = f"{CONTROLLERS_FOLDER}/{name}"
+    machine = unlisted_hosts.describe(name, host, folder)
+    if not unlisted_hosts.has_folder(machine):
+        raise UsageError(
+            f"{host} has no controller of a job called {name}, for the user {machine.facts.user}",
+            "For somebody else's run, log in as they do: --controller USER@HOST",
+            "A controller is cleared once any computer has fetched the run's results.",
+        )
+    return Controller(name, "", "", host, HANDED_OVER, machine)
+
+
+def on_cloud(
+    name: str, cloud: str, rental: Rental, regions: Sequence[str], observer: Observer
+) -> Controller:
+    """Return the job's rented controller, found by its tags. One that has stopped is started."""
+    controllers = registry.controllers(cloud)
+    found = controllers.find(name, rental, regions)
+    if not found:
+        raise UsageError(
+            f"{rental.owner or 'your user'} has no controller of a job called {name} on {cloud}",
+            "For somebody else's run, pass --owner.",
+            "A controller is released once any computer has fetched the run's results.",
+        )
+    machine = max(found, key=lambda machine: machine.created)
+    if machine.state != RUNNING:
+        observer.say(f"Starting the controller of {name}, which has the run's results.")
+        machine = controllers.start(machine, observer)
+    return Controller(name, cloud, machine.job_id, "", HANDED_OVER, machine)
+
+
+def adopt(found: Controller, output: Path | None, observer: Observer) -> Mirror:
+    """Make the controller's last run known here, and return its mirror. Safe to repeat."""
+    with closing(_log_in(found)) as conn:
+        theirs, number, controller_id = _last_run(conn, found)
+    controller = replace(found, id=found.id or controller_id, cloud=theirs.spec.cloud)
+    files = RunFiles(found.job, number)
+    with state_dir.lock(f"run-{found.job}"):
+        known = _known_run(files, theirs)
+        if known and output and os.path.abspath(output) != known.output:
+            raise UsageError(f"the run is known here already, and its results go to {known.output}")
+        if not known:
+            record = _first_record(theirs, found.job, number, output)
+            state_dir.folder("runs", found.job, str(number))
+            files.connected.touch()
+            files.journal.touch()
+        elif files.is_supervised and not in_charge(files):
+            raise UsageError(f"{found.job} has a supervisor on this computer")
+        else:
+            record = known
+        controller.save(files)  # First, so that no command takes the run for an unsupervised one.
+        records.write_record(files.record, record)
+    mirror = Mirror(record, controller, observer)
+    mirror.update(may_start=True)
+    return mirror
+
+
+def _log_in(controller: Controller) -> Connection:
+    try:
+        return access.connect(controller)
+    except MachineError as error:
+        if isinstance(error, Unreachable) or "refused the login" not in str(error):
+            raise
+        raise MachineError(
+            str(error).splitlines()[0],
+            "It takes the keys of the run's --team-keys, and its owner's ~/.ssh/id_*.pub.",
+            "Load yours with ssh-add.",
+        ) from None
+
+
+def _last_run(conn: Connection, controller: Controller) -> tuple[RunRecord, int, str]:
+    """Return the record and the number of the run that is there, and the controller's id."""
+    name = controller.job
+    locks = conn.agent.match_paths(controller.paths.home, f"runs/{name}/*/supervisor.lock")
+    folders = (Path(lock).parent.name for lock in locks)
+    numbers = [int(folder) for folder in folders if folder.isdecimal()]
+    if not numbers:
+        raise UsageError(f"{controller.label} has not taken the run over yet", "Try again shortly.")
+    folder = controller.paths.run(max(numbers))
+
+    def read(file: str, kind: type[records.T]) -> records.T:
+        text = conn.agent.read(f"{folder}/{file}")
+        return records.parse_record(text, kind, f"{file} on {controller.label}")
+
+    record = read("run.json", RunRecord)
+    is_paid = registry.capabilities(record.spec.cloud).bills
+    if not (is_name(record.token) and (is_paid or record.spec.cloud == "hosts")):
+        raise UnreadableRecord(f"the record run.json on {controller.label} is damaged")
+    return record, max(numbers), read("controller.json", Controller).id
+
+
+def _known_run(files: RunFiles, theirs: RunRecord) -> RunRecord | None:
+    """Return this computer's record of the run. Raises if the name is in use for something else."""
+    name = files.folder.parent.name
+    runs = tolerant.every_run(name)
+    last = tolerant.last_run(name)
+    if last and last.token == theirs.token and last.files.folder == files.folder:
+        return last
+    is_outdone = runs and int(runs[-1].folder.name) >= int(files.folder.name)
+    is_busy = runs and (tolerant.may_be_live(name) or in_charge(runs[-1]))
+    job_ids = {conn.machine.job_id for conn in machines.find(name, online=False)}
+    if is_outdone or is_busy or job_ids - {theirs.job_id or theirs.token}:
+        raise UsageError(
+            f"this computer has another job or run called {name}",
+            "Set GPULAUNCH_HOME to another folder, for this command and for those that follow.",
+        )
+    return None
+
+
+def _first_record(theirs: RunRecord, name: str, number: int, output: Path | None) -> RunRecord:
+    """Return the record without the other computer's paths and commands, and as not yet over."""
+    output = output or Path(RUNS_FOLDER, name, str(number))
+    is_its_own = False
+    with suppress(OSError, UnreadableRecord):
+        is_its_own = records.read_record(OutputFolder(output).record)["token"] == theirs.token
+    folder = os.path.abspath(output) if is_its_own else planning.check_output(output)
+    rental = replace(theirs.spec.rental, proxy_command="")
+    spec = replace(theirs.spec, name=name, workdir=None, payload=None, rental=rental)
+    return replace(
+        theirs,
+        name=name,
+        number=number,
+        spec=spec,
+        output=str(folder),
+        resume_from=None,
+        state=STARTING,
+    )

@@ -1,0 +1,100 @@
+"""Following a run on its controller to its end, for a `Run`."""
+
+import time
+
+from ...cluster.progress import Show
+from ...errors import MachineError, Unreachable
+from ...timeouts import reconnect_seconds, stuck_seconds
+from .. import cancelling
+from . import loss, results
+from .access import ControllerGone
+from .mirror import Mirror, in_charge, lacks_keys
+
+_POLL_SECONDS = 0.2
+_RETRY_SECONDS = 1
+_START_SECONDS = 10  # Between two tries to start the supervisor there.
+
+
+class Follower:
+    """Keeps a mirror up to date through lost connections, and a controller's reboot."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self.controller_id = mirror.controller.id
+        self._due = self._next_start = 0.0
+        self._failing_since: float | None = None
+
+    def poll(self) -> bool:
+        """Update the mirror if that is due. Return whether it is up to date.
+
+        A run that is cancelled is taken back from a controller that goes on failing.
+        """
+        if time.monotonic() < self._due:
+            return False
+        began = time.monotonic()
+        try:
+            self.mirror.update(logs=True, may_start=True)
+            self._ensure_supervisor()
+        except ControllerGone as error:
+            self.mirror.observer.say(f"warning: {error}")
+            return False
+        except MachineError as error:
+            self._bear(error, began)
+            self._due = time.monotonic() + _RETRY_SECONDS
+            return False
+        self._failing_since, self._due = None, time.monotonic() + _POLL_SECONDS
+        return True
+
+    def catch_up(self, show: Show | None) -> None:
+        """Look once, and `collect` if the run is over. A failure to look is only a warning."""
+        if not self.mirror.record.is_over:
+            try:
+                self.mirror.update(may_start=True)
+            except MachineError as error:
+                self.mirror.observer.say(f"warning: {error}")
+                return
+        if self.mirror.record.is_over:
+            self.collect(show)
+
+    def collect(self, show: Show | None) -> None:
+        """Fetch the results of a run that is over, and release its controller."""
+        try:
+            results.collect(self.mirror, show)
+        except ControllerGone:
+            raise
+        except (MachineError, OSError) as error:
+            name = self.mirror.record.name
+            raise MachineError(
+                f"the results of {name} are still on its controller: {error}",
+                f"To fetch them and release it: gpulaunch attach {name}",
+            ) from None
+
+    def _ensure_supervisor(self) -> None:
+        record = self.mirror.record
+        if record.is_over or record.files.is_supervised or not in_charge(record.files):
+            return
+        if time.monotonic() > self._next_start:
+            self._next_start = time.monotonic() + _START_SECONDS
+            self.mirror.start_supervisor()
+
+    def _bear(self, error: MachineError, began: float) -> None:
+        record = self.mirror.record
+        if self._failing_since is None:
+            self._failing_since = began
+            if isinstance(error, Unreachable):
+                self.mirror.observer.say(f"warning: {str(error).splitlines()[0]}. Trying again.")
+        is_cancelled = cancelling.asked_at(record) and not record.is_over
+        patience = stuck_seconds() if is_cancelled else reconnect_seconds()
+        if isinstance(error, Unreachable) and time.monotonic() < self._failing_since + patience:
+            return
+        self._failing_since = None
+        if is_cancelled and not lacks_keys(record):
+            warning = loss.give_up(record, self.mirror.controller, error)
+            self.mirror.observer.say(f"warning: {warning}")
+            return
+        fate = "Its results are there" if record.is_over else "The run may well be going on"
+        raise MachineError(
+            str(error),
+            f"{fate}. Try `gpulaunch attach {record.name}` later, or end it with "
+            f"`gpulaunch down {record.name}`.",
+        ) from None

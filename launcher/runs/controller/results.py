@@ -1,0 +1,117 @@
+"""Fetching the results of a run that has ended on its controller, and then releasing that."""
+
+import errno
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ... import state_dir
+from ...cluster.progress import ProgressMeter, Show
+from ...common import file_tree
+from ...common.file_tree import FILE, LINK, Entry
+from ...remote import transfer
+from ...remote.channel import Channel
+from ..record import RunRecord
+from . import access
+from .mirror import Mirror, in_charge, lacks_keys
+
+_MIRRORED = ("", "run.json", "logs")  # The mirror writes these.
+# As on any run, links from the machines are only in these. Elsewhere this computer writes by name.
+_MAY_HAVE_LINKS = ("outputs", "checkpoints", "checkpoints.incomplete")
+_NOTIFY_SECONDS = 10
+
+
+def collect(mirror: Mirror, show: Show | None = None) -> None:
+    """Fetch the output folder, and only then release the controller. Safe to repeat.
+
+    The controller stays if it has the only keys to machines that stay.
+    """
+    record, files = mirror.record, mirror.record.files
+    with state_dir.lock(f"results-{record.name}"):
+        if in_charge(files):
+            mirror.update(logs=True, may_start=True)
+        if not in_charge(files):  # Another process here has done it.
+            return
+        _fetch(mirror, show)
+        if lacks_keys(record):
+            mirror.observer.say(
+                f"The controller stays, as this computer has no keys to the machines. "
+                f"To release all: gpulaunch down {record.name}"
+            )
+            return
+        _await_notifications(mirror)
+        mirror.close()
+        release(mirror)
+
+
+def release(mirror: Mirror) -> None:
+    """Release the controller with all that it has, and delete what only a live run needs here."""
+    files = mirror.record.files
+    with state_dir.lock(f"mirror-{mirror.record.name}"):
+        access.release(mirror.controller, files)
+    for path in (files.supervised_elsewhere, files.key, files.notify_urls):
+        path.unlink(missing_ok=True)
+    _remove(files.snapshot)
+
+
+def _fetch(mirror: Mirror, show: Show | None) -> None:
+    record, source = mirror.record, mirror.controller.paths.output
+    listed = mirror.conn.agent.scan(source)
+    entries = [entry for entry in listed if entry.path.partition("/")[0] not in _MIRRORED]
+    for entry in entries:
+        top, _, rest = entry.path.partition("/")
+        if entry.kind == LINK and not (rest and top in _MAY_HAVE_LINKS):
+            raise OSError(errno.EPERM, "The controller has a link in place of a result", entry.path)
+    _drop_earlier_checkpoint(record, entries)
+    missing = [entry for entry in entries if not _is_here(record, entry)]
+    with ProgressMeter("fetching results", show) as meter:
+        meter.total = sum(entry.size for entry in missing)
+
+        def count(size: int) -> None:
+            meter.count(size)
+            mirror.visit()
+
+        def fetch_rest(channel: Channel) -> None:
+            rest = [entry for entry in missing if not _is_here(record, entry)]
+            transfer.fetch(channel, source, rest, record.outputs.root, count=count)
+
+        mirror.conn.retry(fetch_rest)
+
+
+def _drop_earlier_checkpoint(record: RunRecord, entries: Sequence[Entry]) -> None:
+    """Delete what is left of a save from before the hand-over, if the controller has a later one."""
+    outputs = record.outputs
+    kinds = {entry.path: entry.kind for entry in entries}
+    if not ({outputs.checkpoints.name, "stored.json"} & kinds.keys()):
+        return
+    for folder in (outputs.checkpoints, outputs.generations):
+        if folder.is_dir() and not folder.is_symlink():
+            for entry in reversed(list(file_tree.scan(str(folder)))):
+                path = file_tree.join(folder.name, entry.path)
+                if kinds.get(path) != entry.kind:
+                    _remove(outputs.root / path)
+
+
+def _is_here(record: RunRecord, entry: Entry) -> bool:
+    with suppress(OSError):
+        here = file_tree.describe(record.output, entry.path)
+        return bool(here and here.version == entry.version)
+    return False
+
+
+def _await_notifications(mirror: Mirror) -> None:
+    """Give the controller a moment for the last notification. It deletes the URLs after that."""
+    record = mirror.record
+    urls = f"{mirror.controller.paths.run(record.number)}/{record.files.notify_urls.name}"
+    end = time.monotonic() + _NOTIFY_SECONDS
+    while mirror.conn.agent.file_kinds([urls]) == [FILE] and time.monotonic() < end:
+        mirror.visit()
+        time.sleep(0.1)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        file_tree.remove_tree(str(path))
+    else:
+        path.unlink(missing_ok=True)
