@@ -115,7 +115,7 @@ class Mirror:
         return [self.controller.paths.python, "-m", "gpulaunch", *arguments]
 
     def command(self, *arguments: str) -> str:
-        """Run a command of gpulaunch on the controller. Returns its results, or raises its error."""
+        """Run a command of gpulaunch there. Returns its results, or raises its error."""
         script = (
             f"{{ said=$({shlex.join(self.argv(*arguments))} 2>&1 >&3); }} 3>&1 || "
             '{ status=$?; printf %s "$said"; exit $status; }'

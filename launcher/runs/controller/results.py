@@ -80,7 +80,7 @@ def _fetch(mirror: Mirror, show: Show | None) -> None:
 
 
 def _drop_earlier_checkpoint(record: RunRecord, entries: Sequence[Entry]) -> None:
-    """Delete what is left of a save from before the hand-over, if the controller has a later one."""
+    """Delete the rest of a save from before the hand-over, if the controller has a later one."""
     outputs = record.outputs
     kinds = {entry.path: entry.kind for entry in entries}
     if not ({outputs.checkpoints.name, "stored.json"} & kinds.keys()):
