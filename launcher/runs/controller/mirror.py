@@ -44,7 +44,7 @@ _VISIT_SECONDS = 1
 def in_charge(files: RunFiles) -> Controller | None:
     """Return the run's controller, if what this computer has of the run is only a mirror."""
     controller = Controller.load(files)
-    if controller and controller.is_in_charge and str(state_dir.home()) != controller.paths.home:
+    if controller and controller.is_in_charge and not controller.is_this_computer:
         return controller
     return None
 
