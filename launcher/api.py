@@ -162,6 +162,7 @@ class Job(TaskGroup):
     ) -> list[Any]:
         def launch(command: list[str], payload: str, options: Mapping[str, Any]) -> Run:
             arguments = inspect.signature(self.launch).bind(command, **options).arguments
+            arguments = {"controller": "local", **arguments}  # This process waits for the call.
             return self._launch(arguments, payload=payload, **changes)
 
         return on_job.call(self._conns, wanted, launch, options, listener)

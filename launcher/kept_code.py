@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from .errors import GpulaunchError
 
 LAUNCHER, TRAINING = "gpulaunch", "gpulaunch_training"
-
-_SUFFIXES = (".py", ".bash", ".css")
+PACKAGES = (LAUNCHER, TRAINING)
+SUFFIXES = (".py", ".bash", ".css")
 
 
 class _File(NamedTuple):
@@ -31,7 +31,7 @@ _kept: dict[str, dict[str, _File]] = {}  # By package, and by path within it.
 def keep() -> None:
     """Read all of our files now, and never again."""
     if not _kept:
-        _kept.update({package: _read_folder(_root(package)) for package in (LAUNCHER, TRAINING)})
+        _kept.update({package: _read_folder(_root(package)) for package in PACKAGES})
         sys.meta_path.insert(0, _Finder())
 
 
@@ -45,6 +45,12 @@ def read_folder(folder: str) -> dict[str, str]:
     """Return the launcher's source files below a folder, by their paths within the package."""
     files = _kept[LAUNCHER] if _kept else _read_folder(_root(LAUNCHER), folder)
     return {n: files[n].data.decode() for n in sorted(files) if n.startswith(f"{folder}/")}
+
+
+def every_file() -> dict[str, bytes]:
+    """Return the source files of both packages, by their paths on an import path."""
+    found = _kept or {package: _read_folder(_root(package)) for package in PACKAGES}
+    return {f"{top}/{n}": file.data for top, files in found.items() for n, file in files.items()}
 
 
 @contextmanager
@@ -111,7 +117,7 @@ def _read_folder(root: str, folder: str = "") -> dict[str, _File]:
     found = {}
     for parent, folders, names in os.walk(os.path.join(root, folder)):
         folders[:] = [name for name in folders if name != "__pycache__"]
-        for path in (os.path.join(parent, name) for name in names if name.endswith(_SUFFIXES)):
+        for path in (os.path.join(parent, name) for name in names if name.endswith(SUFFIXES)):
             with suppress(FileNotFoundError):  # An editor's lock is a link that leads nowhere.
                 found[path[len(root) + 1 :]] = _read_file(path)
     return found

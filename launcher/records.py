@@ -33,11 +33,16 @@ def if_absent(value: object) -> dict[str, object]:
     return {"if_absent": value}
 
 
-def write_record(path: Path, record: object) -> None:
-    """Store a dataclass or a mapping, whole or not at all."""
+def text_of(record: object) -> str:
+    """Return a dataclass or a mapping as it is stored."""
     # Single values go first, so that `salvage` finds them in a record that was cut short.
     items = sorted(encode(record).items(), key=lambda item: isinstance(item[1], dict | list))
-    text = json.dumps({"version": FORMAT, **dict(items)}, indent=2) + "\n"
+    return json.dumps({"version": FORMAT, **dict(items)}, indent=2) + "\n"
+
+
+def write_record(path: Path, record: object) -> None:
+    """Store a dataclass or a mapping, whole or not at all."""
+    text = text_of(record)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with partial.open("w") as file:

@@ -2,12 +2,14 @@
 
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
 
 from ..clouds.base import Observer
+from ..runs.controller.location import RELEASED, RISK, Controller
 from ..runs.handle import Run, raise_for
 from ..runs.journal import SETUP, WORKER, Source
 from . import console
@@ -49,6 +51,19 @@ def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
     record = run._files.load()
     summary.ending(record, as_json)
     raise_for(record)
+
+
+def await_hand_over(run: Run) -> None:
+    """Return when it is safe to shut this computer, or known that it will not be."""
+    console.say("Waiting for the controller to take over. Ctrl-C ends only the waiting.")
+    while (controller := Controller.load(run._files)) and controller.stage != RELEASED:
+        if controller.is_in_charge:
+            return console.say(controller.announcement)
+        if not run._is_live():
+            break
+        time.sleep(0.1)
+    if risk := run._files.load().risks.get(RISK):
+        console.warn(f"{risk['text']}\n  {risk['remedy']}")
 
 
 def report_detached(run: Run, as_json: bool, opening: str) -> None:

@@ -19,7 +19,7 @@ from ..spec import recipes
 from ..spec.run import RunSpec, check_name
 from ..spec.settings import Settings
 from . import console
-from .attach import follow_run, report_detached
+from .attach import await_hand_over, follow_run, report_detached
 from .views.dry_run import plan_text, short_plan_text
 
 _NO_CLOUD = (
@@ -96,8 +96,12 @@ def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
         recipes.check_evaluation(plan.spec, is_resumed=is_resumed)
         if cost := list(plan.preview.cost):
             at_risk = worst_case.warnings(plan.spec, plan.is_new_job)
-            cost += [*plan.worst_case, *(f"Warning: {warning}" for warning in at_risk)]
-            shown.extend(at_risk)
+            cost += [
+                *plan.controller.lines,
+                *plan.worst_case,
+                *(f"Warning: {warning}" for warning in at_risk),
+            ]
+            shown.extend([*at_risk, *plan.controller.lines])
             console.confirm_cost(spec.cloud, [*cost, *no_torch], switches.yes)
 
     run = submit(
@@ -107,12 +111,14 @@ def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
         approve=approve,
         keep=switches.keep,
     )
-    for note in [*opening, *plan.notes]:
+    for note in [*opening, *plan.notes, *(n for n in plan.controller.lines if n not in shown)]:
         console.say(note)
     for warning in plan.warnings:
         if warning not in shown:
             console.warn(warning)
     if switches.detach:
+        if plan.controller.has_controller:
+            await_hand_over(run)
         report_detached(run, switches.as_json, f"Started run {run.number}.")
     else:
         follow_run(run, switches.as_json)

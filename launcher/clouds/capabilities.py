@@ -31,9 +31,13 @@ class Capabilities:
     data_on_root_disk: bool = False
     # The scheme of the buckets that a machine's role can reach: "s3", "oss" or none.
     bucket_scheme: str = ""
+    # How the names of its SDK's packages begin. A controller for another cloud does without them.
+    sdk_prefix: str = ""
+    # Machines go on while the client is off, so a controller has something to supervise.
+    is_remote: bool = False
 
 
-def _rented(bucket_scheme: str) -> Capabilities:
+def _rented(bucket_scheme: str, sdk_prefix: str) -> Capabilities:
     return Capabilities(
         bills=True,
         provisions=True,
@@ -43,12 +47,16 @@ def _rented(bucket_scheme: str) -> Capabilities:
         may_destroy=True,
         may_sudo=True,
         bucket_scheme=bucket_scheme,
+        sdk_prefix=sdk_prefix,
+        is_remote=True,
     )
 
 
 CAPABILITIES = {
     "local": Capabilities(may_destroy=True),
-    "hosts": Capabilities(may_have_keys=True),
-    "aws": _rented("s3"),
-    "aliyun": replace(_rented("oss"), deadline_deletes_disks=True, data_on_root_disk=True),
+    "hosts": Capabilities(may_have_keys=True, is_remote=True),
+    "aws": _rented("s3", "boto3"),
+    "aliyun": replace(
+        _rented("oss", "aliyun-"), deadline_deletes_disks=True, data_on_root_disk=True
+    ),
 }

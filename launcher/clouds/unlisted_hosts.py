@@ -17,6 +17,11 @@ class UnlistedHosts(HostsCloud):
     def connect(self, machine: Machine) -> Channel:
         return self._connect(machine)
 
+    def has_file(self, machine: Machine, path: str) -> bool:
+        """Ask with no agent, so that nothing is stored on the host."""
+        exists = f"os.path.exists({path!r})"
+        return bool(survey.evaluate(self.ssh(machine), machine.host, "import os", exists))
+
 
 def has_folder(machine: Machine) -> bool:
     """Return whether its agent's folder exists. Starting the agent would make it."""

@@ -15,10 +15,14 @@ def new_key(conn: Connection, path: str) -> str:
 
 def known_host(conn: Connection) -> str:
     """Return the lines of a known_hosts file in which the machine is called machine-INDEX."""
+    return "".join(f"machine-{conn.index} {key}\n" for key in host_keys(conn))
+
+
+def host_keys(conn: Connection) -> list[str]:
     keys = conn.agent.host_keys(conn.facts.address, conn.machine.ssh_port)
     if not keys:
         raise MachineError(f"cannot read the host key of {conn.machine.label}")
-    return "".join(f"machine-{conn.index} {_checked(conn, key)}\n" for key in keys)
+    return [_checked(conn, key) for key in keys]
 
 
 def _checked(conn: Connection, key: str) -> str:

@@ -27,6 +27,8 @@ from ..spec import command_options, launchers, storage, uv
 from ..spec.command import Command
 from ..spec.run import RunSpec
 from . import buckets, provenance, spares, worst_case
+from .controller import preparation
+from .controller.choice import Choice, choose
 from .record import run_numbers
 from .redaction import redacted
 
@@ -44,6 +46,7 @@ class Plan:
     machines: list[MachinePlan]
     resume_from: Path | None = None  # A checkpoint folder on the client. `submit` chooses it.
     checkout: provenance.Checkout | None = None
+    controller: Choice = Choice()  # noqa: RUF009
 
     @property
     def shown(self) -> RunSpec:
@@ -86,6 +89,7 @@ class Plan:
             "setup": "" if self.spec.skip_setup else self.shown.setup,
             "conda_env": self.spec.conda_env,
             "venv": self.spec.venv,
+            "controller": self.spec.controller,
             "secrets": list(self.spec.secret),
             "notify": list(self.shown.notify),
             "data": self.shown.data,
@@ -131,6 +135,8 @@ def plan(
     `online`, nothing is asked of a cloud or a host, and placeholders stand for their answers.
     """
     services.check(spec.notify)
+    controller = choose(spec, online=online)
+    spec = replace(spec, controller=controller.where)
     seen, is_new_job = preview_run(spec, online)
     spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
     if online:
@@ -152,13 +158,17 @@ def plan(
     check_disk_space(spec, seen.disk)
     directories = directories or [machine.workdir for machine in seen.machines]
     plans = build.machine_plans(redacted(spec), seen.machines, directories, number)
-    return Plan(spec, number, output, is_new_job, seen, selection, plans, checkout=checkout)
+    return Plan(
+        spec, number, output, is_new_job, seen, selection, plans, None, checkout, controller
+    )
 
 
 def check_ready(plan: Plan) -> None:
     """Check what a real run needs beyond a sound plan."""
     spec = plan.spec
     check_secrets(spec)
+    if plan.controller.host:
+        preparation.check_host(spec.name, plan.controller.host)
     memory = needs.memory(spec, [len(machine.ranks) for machine in plan.machines])
     # Set-up, the user's variables and an older job's shell can all bring in what is missing here.
     changes = spec.may_install or {"PATH", "PYTHONPATH"} & set(spec.env)

@@ -495,6 +495,8 @@ class RunFiles:
         self.key = self.folder / "peers.pem"
         self.notify_urls = self.folder / "notify.json"  # Secret, and removed after the run.
         self.notify_lock = self.folder / "notify.lock"
+        self.controller = self.folder / "controller.json"
+        self.secrets = self.folder / "secrets.json"  # Only on a controller, while the run lasts.
         self.gpus = self.folder / "gpus.json"  # How busy they were a moment ago.
         self.cancel = self.folder / "cancel"
         self.may_save = self.folder / "may-save"  # While it exists, a cancel lets a save finish.

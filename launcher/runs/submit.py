@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..remote.selection import NO_SYNC_MARK
 from ..timeouts import hang_warning_seconds
 from . import limits, provenance
+from .controller.location import Controller
 from .handle import Run, refuse_if_live, spawn_supervisor
 from .planning import Plan, check_ready
 from .record import RunRecord
@@ -67,6 +68,8 @@ def submit(
         if plan.checkout and plan.checkout.is_dirty:
             secrets = [*(os.environ[name] for name in spec.secret), *spec.notify]
             provenance.write_patch(plan.checkout, secrets, record.outputs.patch)
+        if plan.controller.has_controller:
+            Controller(spec.name, spec.cloud, new_name(), plan.controller.host).save(record.files)
         limits.begin(record, plan.is_new_job)
         spawn_supervisor(record, is_first=True)
     return Run(record, on_end)

@@ -11,9 +11,10 @@ from ..cluster.connection import Connection
 from ..errors import GpulaunchError, RunCancelled, exit_status
 from ..plan.facts import RunPaths
 from ..runs import cancelling
+from ..runs.controller.location import Controller
 from ..runs.journal import Journal
 from ..runs.policy_state import Failure, PolicyState, Rules
-from ..runs.record import RunRecord
+from ..runs.record import AWAKE_SECONDS, RunRecord
 from ..timeouts import reconnect_seconds
 from .disk import ClientDisk
 from .policy.events import Event, Woke
@@ -33,6 +34,9 @@ class RunContext:
         self.disk = ClientDisk(record, self.journal)
         self.cloud = registry.get(record.spec.cloud)
         self.clock = AwakeClock()
+        found = Controller.load(record.files)
+        # Set if this supervisor runs on a controller, which has its own copies of the run's inputs.
+        self.controller_paths = found.paths if found and found.is_this_computer else None
         # Only the loop replaces it, and only after it has recorded the new state.
         self.policy = record.policy_state or PolicyState(self._rules())
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -105,6 +109,15 @@ class RunContext:
             spares=spec.spares,
             prepares_ahead=True,
         )
+
+
+def show_awake(record: RunRecord) -> None:
+    """Keep touching the file by which terminals know that the run is attended to."""
+    while True:
+        if record.is_saved:  # Else what the record says may be out of date.
+            with suppress(OSError):
+                record.files.awake.touch()
+        time.sleep(AWAKE_SECONDS)
 
 
 class AwakeClock:

@@ -54,6 +54,7 @@ class ActionExecutor:
         self._backup = backup
         self._finisher = finisher
         self._setup = MachineSetup(ctx, liveness)
+        self.secrets = self._setup.secrets
         self._evacuator = OutputEvacuator(ctx, liveness)
         self._restorer = Restorer(ctx, liveness)
         self._standby = Standby(ctx, liveness)

@@ -4,6 +4,7 @@ The supervisor is a detached process, so a run does not depend on a terminal. It
 policy, records the policy's state, and only then acts, so a new one can carry on from any point.
 """
 
+import os
 import queue
 import time
 from contextlib import suppress
@@ -19,7 +20,6 @@ from ..report import page
 from ..runs import cancelling, deferred, limits
 from ..runs.policy_state import AWAY, READY, RELEASING, WIPING, Failure, Member
 from ..runs.record import (
-    AWAKE_SECONDS,
     BOOT,
     CANCELLED,
     FAILED,
@@ -31,7 +31,8 @@ from ..runs.record import (
 )
 from ..runs.snapshot import Snapshot
 from .checkpoints.backup import Backup
-from .context import RunContext
+from .context import RunContext, show_awake
+from .controller.preparing import Preparer
 from .executor import ActionExecutor
 from .folders import FolderKeeper
 from .machines.liveness import LivenessMonitor
@@ -39,6 +40,7 @@ from .machines.provision import CLOUD_RISK, Provisioner
 from .notifications.notifier import Notifier, send_the_rest
 from .policy import events
 from .policy.decide import decide
+from .restarts import HANDING_OVER
 from .results.finish import Finisher
 
 _POLL_SECONDS, _TICK_SECONDS = 0.05, 0.25
@@ -59,6 +61,7 @@ class Supervisor:
         )
         self._folders = FolderKeeper(ctx, on_new_output=backup.want)
         self._notifier = Notifier(ctx)
+        self._preparer = Preparer(ctx, self._executor.secrets)
         self._deadline: limits.Times | None = None
 
     def supervise(self, is_first: bool, is_restart: bool = False) -> None:
@@ -83,12 +86,13 @@ class Supervisor:
         for kind in record.risks:  # These were of an earlier supervisor's requests.
             if kind.startswith((CLOUD_RISK, _DEADLINE_RISK)):
                 record.clear_risk(kind)
-        in_background(self._show_awake)
+        in_background(show_awake, record)
         try:
             registry.keep_keys_renewed(ctx.cloud.name, record.name, ctx.journal.warn)
             if is_restart:
                 self._provisioner.retry_cloud(self._ask_cloud, ctx.is_cancel_requested)
             if not is_first:
+                self._preparer.replace_lost()
                 self._take_over()
             if not ctx.policy.is_over:
                 self._run_policy()
@@ -104,6 +108,7 @@ class Supervisor:
         try:
             if not self._has_only_release_left():
                 self._finish()
+            self._preparer.abandon()
             self._release()
         except Exception as error:
             record.note_failure(ctx.failure_for(error))
@@ -116,13 +121,6 @@ class Supervisor:
         except Exception as error:  # The run's outcome does not depend on its report.
             ctx.journal.warn(f"report.html was not written: {error}")
         record.enter(state)
-
-    def _show_awake(self) -> None:
-        while True:
-            if self._ctx.record.is_saved:  # Else what the record says may be out of date.
-                with suppress(OSError):
-                    self._ctx.record.files.awake.touch()
-            time.sleep(AWAKE_SECONDS)
 
     def _ask_cloud(self) -> None:
         self._provisioner.job_machines()
@@ -168,6 +166,7 @@ class Supervisor:
         ctx = self._ctx
         self._liveness.start()
         self._executor.start()
+        self._preparer.start()
         heard = self._cancel_request()
         self._handle(events.Opened(self._tick(), bool(heard), bool(heard and heard.may_save)))
         ticked = time.monotonic()
@@ -181,6 +180,9 @@ class Supervisor:
                 ticked = time.monotonic()
                 self._handle(self._tick())
                 registry.offer_keys(ctx.record.name)  # The limit enforcer may have older ones.
+                if self._preparer.is_due() and self._preparer.begin_copying():
+                    self._notifier.stop()
+                    os._exit(HANDING_OVER)  # The one sure way to stop all of its threads.
             if self._liveness.out_of_touch and not ctx.cloud.capabilities.bills:
                 return
             with suppress(queue.Empty):
@@ -267,7 +269,8 @@ class Supervisor:
         self._note_missing_results(conns)
         self._finisher.clean(conns)
         deferred.write(record.files.snapshot, Snapshot(record).remove)
-        deferred.write(record.files.key, partial(record.files.key.unlink, missing_ok=True))
+        for path in (record.files.key, record.files.secrets):
+            deferred.write(path, partial(path.unlink, missing_ok=True))
 
     def _note_missing_results(self, conns: list[Connection]) -> None:
         record, status = self._ctx.record, MachineError.exit_status

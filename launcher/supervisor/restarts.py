@@ -19,6 +19,8 @@ from ..errors import GpulaunchError
 if TYPE_CHECKING:
     from ..runs.record import RunFiles
 
+HANDING_OVER = 75  # The exit status of a supervisor that leaves the run to a controller.
+
 _PAUSES = (0, 2, 10, 60, 300)  # Before each of the restarts in a row.
 _HEALTHY_SECONDS = 3600  # After a supervisor has lasted this long, the count begins again.
 _POLL_SECONDS = 0.5
@@ -30,17 +32,22 @@ def fork_supervisor(name: str, number: int) -> bool:
     from ..clouds import registry
 
     registry.share_keys_with_forks()
-    restarts = 0
+    restarts, is_restart = 0, False
     while child := os.fork():
         _close_files()
         began = time.monotonic()
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if time.monotonic() > began + _HEALTHY_SECONDS:
             restarts = 0
-        if not (status and _prepare_restart(name, number, status, restarts)):
+        is_restart = True
+        if status == HANDING_OVER:
+            if not _prepare_hand_over(name, number):
+                os._exit(0)
+        elif status and _prepare_restart(name, number, status, restarts):
+            restarts += 1
+        else:
             os._exit(0)
-        restarts += 1
-    return restarts > 0
+    return is_restart
 
 
 def _detach() -> None:
@@ -53,6 +60,13 @@ def _detach() -> None:
 def _close_files() -> None:
     """Leave the run's lock to the child alone."""
     os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
+
+
+def _prepare_hand_over(name: str, number: int) -> bool:
+    """Take the run's lock for the process that sends its state, unless a terminal started one."""
+    from ..runs.record import RunFiles
+
+    return _take_lock(RunFiles(name, number), seconds=1)  # One that looks holds it for a moment.
 
 
 def _prepare_restart(name: str, number: int, status: int, restarts: int) -> bool:
@@ -82,13 +96,13 @@ def _prepare_restart(name: str, number: int, status: int, restarts: int) -> bool
     return False
 
 
-def _take_lock(files: "RunFiles") -> bool:
+def _take_lock(files: "RunFiles", seconds: float = 0) -> bool:
     """Lock the run, if nobody else has. The file stays open for the next supervisor."""
     try:
         lock = os.open(files.supervisor_lock, os.O_WRONLY | os.O_CREAT, 0o666)
     except OSError:  # The disk is read-only, and is waited for.
         return False
-    if try_lock(lock):
+    if try_lock(lock, seconds):
         return True
     os.close(lock)
     return False
@@ -96,10 +110,17 @@ def _take_lock(files: "RunFiles") -> bool:
 
 def _warn(files: "RunFiles", text: str) -> None:
     """Say it in the journal, or else in the log. A full disk must not prevent a restart."""
+    from ..runs.controller.location import HANDED_OVER, STARTING, Controller
     from ..runs.journal import Journal
 
-    try:
-        Journal(files.load()).warn(text)
-    except (GpulaunchError, OSError):
-        with suppress(OSError):
-            os.write(2, f"{text}\n".encode(errors="replace"))
+    with suppress(GpulaunchError, OSError):
+        controller = Controller.load(files)
+        # A journal that a controller has got must stay as it is, or the two would part.
+        if (
+            not controller
+            or controller.is_this_computer
+            or controller.stage not in (STARTING, HANDED_OVER)
+        ):
+            return Journal(files.load()).warn(text)
+    with suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="replace"))

@@ -82,6 +82,7 @@ class Terms:
             "workdir": workdir and str(workdir),
             "command": ["python3", SCRIPT, *arguments],
             "launcher": "none",
+            "controller": "local",
             "max_recoveries": 2,
             "allow_missing_gpus": True,  # CUDA has a step of its own, and the rest goes on.
         }

@@ -53,6 +53,7 @@ def _facts(plan: Plan, opening: list[str]) -> list[str]:
         f"Dry run of {spec.name}, run {plan.number}. Nothing was started.",
         f"{'Make' if plan.is_new_job else 'Use'} {size} on the {spec.cloud} cloud.",
         *plan.notes,
+        *plan.controller.lines,
         *plan.worst_case,
         *(f"warning: {warning}" for warning in plan.warnings),
     ]

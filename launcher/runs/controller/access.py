@@ -1,16 +1,21 @@
 """Logging in to a run's controller, and starting and releasing it."""
 
+import json
 import shlex
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
 
 from ...clouds import registry
 from ...clouds.base import STOPPED, Machine, Observer
 from ...clouds.unlisted_hosts import UnlistedHosts
 from ...cluster import commands
 from ...cluster.connection import Connection
+from ...cluster.task import log
 from ...errors import GpulaunchError, MachineError
 from ...lines import last_lines
 from ..record import RunFiles
+from . import at_boot, login_key
 from .location import RELEASED, Controller
 
 
@@ -55,14 +60,40 @@ def run(conn: Connection, *argv: str) -> str:
     return output.decode(errors="replace")
 
 
-def release(controller: Controller, files: RunFiles) -> None:
+def is_claimed(controller: Controller, conn: Connection) -> bool:
+    """Return whether the job's folder there is still this controller's."""
+    return not controller.host or _claim(controller, conn) == controller.id
+
+
+def release(
+    controller: Controller, files: RunFiles, warn: Callable[[str], None] = log.warning
+) -> None:
     """Terminate a rented controller, or clear a host, with all results that are on it."""
     if not controller.host:
         registry.controllers(controller.cloud).close(controller.job, controller.id)
     elif controller.machine:
         with closing(connect(controller)) as conn:
-            conn.agent.wipe()
-    controller.save(files, stage=RELEASED)
+            if _claim(controller, conn) in (controller.id, None):  # Else another run has it now.
+                controller = _as_it_knows(controller, conn, files)
+                at_boot.remove(controller, conn)
+                conn.agent.wipe()
+        UnlistedHosts().ssh(conn.machine).hang_up()
+    left = login_key.revoke(controller, controller.authorized, warn)
+    controller.save(files, stage=RELEASED, authorized=left)
+
+
+def _claim(controller: Controller, conn: Connection) -> str | None:
+    with suppress(FileNotFoundError):
+        return conn.agent.read(controller.paths.claim).decode(errors="replace")
+    return None
+
+
+def _as_it_knows(controller: Controller, conn: Connection, files: RunFiles) -> Controller:
+    """Leave out the hosts from which the controller has taken its key itself."""
+    path = f"{controller.paths.run(int(files.folder.name))}/{files.controller.name}"
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        return replace(controller, authorized=json.loads(conn.agent.read(path))["authorized"])
+    return controller
 
 
 def _logged_in(controller: Controller, machine: Machine) -> Connection:

@@ -1,7 +1,8 @@
 """Where a run's controller is, how far the hand-over has come, and the controller's folders."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ STARTING = "starting"  # The controller has all of it, and its supervisor may ha
 HANDED_OVER = "handed over"
 RELEASED = "released"  # The controller is gone, and the run is the client's again.
 
+RISK = "controller"  # The kind of risk that says why a controller has not taken over.
 CONTROLLERS_FOLDER = ".gpulaunch-controllers"  # In the login's home. It has a folder for each job.
 
 
@@ -30,17 +32,18 @@ class Controller:
     host: str = ""  # As the user named it. Empty for one that is rented.
     stage: str = PREPARING
     machine: Machine | None = None  # Known once it accepts logins.
+    authorized: Sequence[str] = field(default_factory=list)  # The hosts that may have its key.
 
     @classmethod
     def load(cls, files: RunFiles) -> "Controller | None":
         with suppress(FileNotFoundError):
-            return records.read_record(files.folder / "controller.json", cls)
+            return records.read_record(files.controller, cls)
         return None
 
     def save(self, files: RunFiles, **changes: Any) -> "Controller":
         """Store it with these changes, and return it as stored."""
         changed = replace(self, **changes)
-        records.write_record(files.folder / "controller.json", changed)
+        records.write_record(files.controller, changed)
         if self.cloud in registry.ACCOUNTS:
             is_away = changed.stage in (STARTING, HANDED_OVER) and not changed.is_this_computer
             registry.rented(self.cloud).set_handed_over(self.job, is_away)
@@ -66,6 +69,11 @@ class Controller:
         return f"the controller of {self.job}" + (f" ({self.host})" if self.host else "")
 
     @property
+    def announcement(self) -> str:
+        """What the user is told once it is in charge."""
+        return f"{self.host or 'The controller'} has taken over. It is safe to shut the laptop."
+
+    @property
     def paths(self) -> "ControllerPaths":
         assert self.machine
         return ControllerPaths(self.machine.facts.home, self.job)
@@ -79,8 +87,12 @@ class ControllerPaths:
         self.home = f"{self.root}/home"  # Its GPULAUNCH_HOME.
         self.output = f"{self.root}/output"
         self.data = f"{self.root}/data"  # The folder of --data.
-        self.resume = f"{self.root}/resume"  # The checkpoint of --resume.
+        self.resume = f"{self.root}/resume"  # Like the output folder that --resume goes on from.
         self.library = f"{self.root}/library"  # The launcher, and the packages that it needs.
+        self.interpreter = f"{self.root}/interpreter"  # The client's, if there is no other.
+        self.bin = f"{self.root}/bin"  # First on the launcher's PATH.
+        self.claim = f"{self.root}/id"  # Holds the id of the controller whose folder this is.
+        self.login_key = f"{self.root}/key"  # To the user's hosts.
         # A Python with the launcher and its variables, as in: python -m gpulaunch cancel NAME
         self.python = f"{self.root}/python"
         self.start = f"{self.root}/start"  # Starts the supervisor, unless there is one.

@@ -151,7 +151,10 @@ class Restorer:
         if not record.resume_from:
             return RestoredCheckpoint()
         ctx.journal.say(f"Resuming from the checkpoints in {record.resume_from}.")
-        return RestoredCheckpoint(self._from_folder(Path(record.resume_from), conns))
+        folder = Path(record.resume_from)
+        if ctx.controller_paths:
+            folder = OutputFolder(Path(ctx.controller_paths.resume)).checkpoints
+        return RestoredCheckpoint(self._from_folder(folder, conns))
 
     def _from_folder(self, folder: Path, conns: Sequence[Connection]) -> RestoredFiles:
         """Send an earlier run's downloaded checkpoint straight to the checkpoint folders.

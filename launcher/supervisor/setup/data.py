@@ -88,10 +88,11 @@ def _send_folder(
             check()
         ctx.journal.progress(text)
 
-    entries = file_tree.bounded(file_tree.scan(source, follow=True), source)
+    folder = ctx.controller_paths.data if ctx.controller_paths else source
+    entries = file_tree.bounded(file_tree.scan(folder, follow=True), source)
     size = sum(entry.size for entry in entries)
     on_all(conns, lambda conn: _make_room(conn, size))
-    broadcast(conns, Path(source), entries, lambda conn: conn.facts.data, "mirror", show)
+    broadcast(conns, Path(folder), entries, lambda conn: conn.facts.data, "mirror", show)
     ctx.journal.say(f"Sent the data in {source} ({size_text(size)}).")
 
 

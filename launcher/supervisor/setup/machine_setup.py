@@ -76,10 +76,14 @@ class MachineSetup:
             on_all(conns, self._check_environment)
 
     def secrets(self) -> dict[str, str]:
-        """Return the run's secrets. No record has them: they come from a machine, or our shell."""
+        """Return the run's secrets. No record has them: they come from a machine, or our shell.
+
+        A controller was handed them.
+        """
         with self._lock:
             if self._secrets is None:
-                known = {**os.environ, **self._secrets_of_a_survivor()}
+                handed = state_files.load_json(str(self._ctx.record.files.secrets))
+                known = handed or {**os.environ, **self._secrets_of_a_survivor()}
                 if missing := [name for name in self._ctx.spec.secret if name not in known]:
                     raise UsageError(
                         f"the secret {missing[0]} is on no machine any more, and is not set here",

@@ -1,0 +1,88 @@
+"""What a controller does besides supervising: it keeps a supervisor going, and ends after the run.
+
+No terminal is there to start a supervisor after a reboot, or when one has left the run to itself.
+"""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ...clouds import registry
+from ...runs.controller import login_key
+from ...runs.controller.location import HANDED_OVER, Controller
+from ...runs.handle import spawn_supervisor
+from ...runs.journal import Journal
+from ...runs.record import RunFiles
+from ...timeouts import silence_seconds
+from ..notifications.notifier import await_the_rest, send_the_rest
+
+_POLL_SECONDS = 0.5
+_PAUSES = (5, 10, 20, 60, 300)  # For which a run has had no supervisor, before each start in a row.
+_HEALTHY_SECONDS = 600
+_NOTIFY_SECONDS = 120
+# As multiples of GPULAUNCH_NETWORK_TIMEOUT: how long a finished controller waits for a client after
+# the last was there, and after a boot, since a client has most likely started it.
+_LINGER, _LINGER_AT_BOOT = 3, 30
+
+
+def accept(files: RunFiles, controller: Controller) -> Controller:
+    """Take charge of the run that the client has sent. This is the step that cannot be undone."""
+    if controller.is_in_charge:
+        return controller
+    controller = controller.save(files, stage=HANDED_OVER)
+    Journal(files.load()).say(controller.announcement)
+    return controller
+
+
+def serve(files: RunFiles, controller: Controller, is_boot: bool) -> None:
+    """Return when the run is over and a host has nothing left to do. A rented controller stops."""
+
+    def warn(text: str) -> None:
+        with suppress(OSError):
+            Journal(files.load()).warn(text)
+
+    rented = None if controller.host else registry.controllers(controller.cloud)
+    if rented:
+        rented.keep_alive(warn)
+    wait = _LINGER_AT_BOOT if is_boot and files.load().is_over else _LINGER
+    while True:
+        _keep_supervised(files)
+        record = files.load()
+        send_the_rest(record)  # A supervisor that was killed at its very end has not.
+        if controller.authorized and not (record.may_fetch_more or record.unreleased):
+            left = login_key.revoke(controller, controller.authorized, lambda text: None)
+            controller = controller.save(files, authorized=left)
+        if not rented:
+            return
+        await_the_rest(record, _NOTIFY_SECONDS)
+        if _await_clients(files, Path(controller.paths.visited(record.number)), wait):
+            rented.retire(keep_disk=True, warn=warn)
+            return
+
+
+def _keep_supervised(files: RunFiles) -> None:
+    """Return once the run is over. A supervisor that crashes has its own parent, who is quicker."""
+    starts, started, seen = 0, time.monotonic(), time.monotonic()
+    while files.is_supervised or not files.load().is_over:
+        now = time.monotonic()
+        if files.is_supervised:
+            seen = now
+            if now > started + _HEALTHY_SECONDS:
+                starts = 0
+        elif now > seen + _PAUSES[min(starts, len(_PAUSES) - 1)]:
+            spawn_supervisor(files.load(), is_first=False)
+            starts, started, seen = starts + 1, now, now
+        time.sleep(_POLL_SECONDS)
+
+
+def _await_clients(files: RunFiles, visited: Path, first_wait: float) -> bool:
+    """Wait until no client has come for a while. Return False if one has reopened the run."""
+    until = time.time() + first_wait * silence_seconds()
+    while time.time() < until:
+        if not files.load().is_over:
+            return False
+        time.sleep(_POLL_SECONDS)
+        with suppress(FileNotFoundError):
+            if (last := visited.stat().st_mtime) > time.time() - 4 * _POLL_SECONDS:
+                until = last + _LINGER * silence_seconds()
+    return True
