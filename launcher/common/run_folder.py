@@ -29,6 +29,7 @@ class RunFolder:
         self.logs = f"{root}/logs"
         self.generations = f"{root}/generations"
         self.copies = f"{root}/copies"  # The blob that holds each checkpoint file.
+        self.prefetching = f"{root}/prefetching"  # A prefetch ends when it is removed.
         self.upload_lock = f"{root}/upload.lock"
         self.standby = f"{root}/standby"  # While standby workers wait. The watchdog reads it.
         self.standby_lock = f"{root}/standby.lock"

@@ -596,6 +596,12 @@ class AgentClient:
         """Fetch all of a generation, given where each blob is. Returns those still missing."""
 
     @_operation("checkpoints.restore")
+    def prefetch_blobs(
+        self, root: str, manifest: Manifest, sources: dict[str, list[DaemonAddress]]
+    ) -> None:
+        """Fetch what it can of a generation, until a gathering or a restore needs the machine."""
+
+    @_operation("checkpoints.restore")
     def restore_generation(
         self, root: str, name: str | None, wanted: Sequence[ManifestRow], aside: str | None
     ) -> bool:

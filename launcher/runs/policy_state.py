@@ -55,8 +55,8 @@ class Member:
     is_active: bool = field(default=False, metadata=stored_as("is_seated"))
     is_leaving: bool = False
     notice_ends: float | None = field(default=None, metadata=stored_as("until"))
-    # If it is leaving: when the workers must stop at the latest. None until it has said so.
-    stop_at: float | None = 0
+    stop_at: float | None = 0  # If it is leaving: when the workers must stop. None is no limit.
+    has_named_stop_at: bool = False  # Until it has, that is when its answer is overdue.
     returns: bool = False  # Its notice is a rehearsal, after which it can be used again.
     is_at_risk: bool = False  # It has had a rebalance recommendation.
     is_suspected: bool = False  # It has just fallen silent, and other machines are trying it.
@@ -104,10 +104,12 @@ class PolicyState:
     # The attempt:
     is_training: bool = False
     is_asked: bool = False  # The workers have been asked to save and stop.
+    asked_at: float = 0
     is_halting: bool = False  # They are being ended.
     is_growing: bool = False  # It is to end so that more machines can join.
     is_saving_early: bool = False  # It is to end so that the workers save, as a machine is at risk.
     had_notice: bool = False
+    first_notice_ends: float | None = None
     halt_at: float | None = None
     is_draining: bool = field(default=False, metadata=stored_as("is_securing"))
 
@@ -117,7 +119,8 @@ class PolicyState:
 
     # Checkpoints and budgets:
     has_saved: bool = False
-    longest_save: float = 0  # Seconds, with its copies. 0 until one has been timed.
+    # Seconds, with its copies, and from the request if there was one. 0 until one has been timed.
+    longest_save: float = 0
     commits: bool = False  # The script uses the helper, so it saves when it is asked to.
     early_save_at: float = 0  # When the workers were last asked to save early.
     restarts: int = 0

@@ -266,7 +266,8 @@ class ActionExecutor:
 
     def _drain(self, keys: tuple[str, ...]) -> events.Event:
         before, policy = self._liveness.conns, self._ctx.policy
-        spares = set(policy.ready) - set(next_attempt.by_node_rank(policy))
+        chosen = next_attempt.by_node_rank(policy)
+        spares = policy.members.keys() - chosen if len(chosen) == policy.rules.max_machines else ()
         try:
             if self._ctx.record.attempts and not policy.is_training:
                 self._restorer.drain(self._liveness.of(keys), self._liveness.of(spares))

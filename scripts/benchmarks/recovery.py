@@ -99,7 +99,7 @@ def watchfulness(folder: Path) -> None:
 
         hosts[0].freeze()
         took = seconds(lambda: wait(lambda: "lost machine 0" in record.files.journal.read_text()))
-        report("a silent host is noticed", f"{took:.1f} s", "at most 30 s", took <= 30)
+        report("a silent host is noticed", f"{took:.1f} s", "at most 8 s", took <= 8)
         hosts[0].start()
         together(["gpulaunch", "down", "watch", "--yes", "--forget"])
 

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from gpulaunch.agent import peers, tls
-from gpulaunch.agent.checkpoints.restore import fetch_blobs
+from gpulaunch.agent.checkpoints.restore import fetch_blobs, gather_blobs, prefetch_blobs
+from gpulaunch.agent.paths import AgentPaths
 from gpulaunch.agent.run.daemon import RunDaemon
 from gpulaunch.common import file_tree
 from gpulaunch.common.checkpoints.generations import BlobStore, ManifestEntry, copy_bytes
@@ -48,6 +49,28 @@ def test_small_blobs_come_in_one_request_or_singly_from_an_earlier_release(
     fetched = BlobStore(run.generations)
     assert all(fetched.read(f"{size}", size) == bytes([size]) * size for size in range(20))
     assert len(verbs) == (21 if is_earlier_release else 1)
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_a_prefetch_keeps_no_machine_billing_and_gives_way_to_a_gathering(tmp_path, is_overtaken):
+    run, source = RunFolder(str(tmp_path / "run")), BlobStore(str(tmp_path / "source"))
+    write(run.key, new_pem())
+    saved = ManifestEntry(0, Entry("state", FILE, 4 << 20, 1, 0o644), "1", False)
+    with source.writing(saved.blob, saved.entry) as file:
+        file.write(os.urandom(saved.entry.size))
+    daemon, agent_dir = object.__new__(RunDaemon), AgentPaths(str(tmp_path / "agent"))
+    daemon._blobs = source
+
+    def answer(verb, arguments):
+        if verb == "blob" and is_overtaken:
+            gather_blobs(agent_dir, run.root, {"version": 1, "name": "0-1", "files": []}, {})
+        return peers.dispatch(daemon, verb, arguments)
+
+    address = ("127.0.0.1", tls.serve(tls.contexts(run.key)[0], "127.0.0.1", 0, answer))
+    manifest = {"version": 1, "name": "0-0", "files": [saved]}
+    prefetch_blobs(agent_dir, run.root, manifest, {saved.blob: [address]})
+    assert os.listdir(BlobStore(run.generations).folder) == ([] if is_overtaken else ["1"])
+    assert os.path.exists(run.uncollected) == is_overtaken
 
 
 def test_a_folder_is_removed_though_a_last_write_comes_in(tmp_path, monkeypatch):

@@ -71,6 +71,12 @@ class Drill:
         logs = (self.log(attempt) for attempt in range(self.record.attempts))
         return [int(step) for log in logs for step in re.findall(r"^step (\d+)$", log, re.M)]
 
+    def await_steps(self, count=10):
+        """Wait for more steps. Returns the last one before them."""
+        seen = max(self.steps())
+        self.wait(lambda: max(self.steps()) >= seen + count)
+        return seen
+
     def conn(self, machine):
         return next(conn for conn in machines.find(self.name) if conn.index == machine)
 

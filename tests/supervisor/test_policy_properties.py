@@ -3,7 +3,9 @@
 The world keeps its own books, from the actions alone, and never reads the policy's reasons.
 """
 
+import math
 import random
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +30,7 @@ class World:
         self.pending, self.unanswered, self.end = [], None, None
         self.billing, self.condemned, self.silent, self.unsaved = set(), set(), set(), set()
         self.workers, self.is_asked, self.is_halted = (), False, False
+        self.stop_times = {}
         self.launches = self.crashes = 0
         self.has_succeeded = False
         self.tell(events.Opened(self.tick))
@@ -39,12 +42,18 @@ class World:
             self.check(action)
             if isinstance(
                 action,
-                actions.Rent | actions.Prepare | actions.Drain | actions.Release,
+                actions.Rent
+                | actions.Prepare
+                | actions.PrepareAttempt
+                | actions.Drain
+                | actions.Release,
             ):
                 self.pending.append(action)
         assert self.billing <= self.state.members.keys(), "a machine that bills is never forgotten"
         if self.workers and self.tick.end and self.now >= self.tick.end:
             assert self.is_halted, "no worker outlives the deadline"
+        if any(self.now >= self.stop_times.get(key, math.inf) for key in self.workers):
+            assert self.is_asked or self.is_halted, "no worker trains into the margin of a notice"
 
     def check(self, action):
         is_late = self.tick.ask and self.now >= self.tick.ask
@@ -60,6 +69,8 @@ class World:
                 assert self.launches <= 1 + self.crashes + self.rules.max_recoveries
                 self.workers, self.is_asked, self.is_halted = machines, False, False
                 self.unsaved |= set(machines)
+            case actions.PrepareAttempt(machines):
+                assert set(machines) <= self.billing - self.condemned - self.silent
             case actions.Release(machines):
                 assert not set(machines) & (self.unsaved - self.silent), "it has a checkpoint"
                 if not self.rules.may_destroy:
@@ -79,7 +90,8 @@ class World:
                 self.unanswered = None if luck < 0.2 else indexes
                 return events.Refused("no", no_capacity=luck < 0.2)
             case actions.Rent(indexes):
-                made = {f"m{index}": index for index in indexes or range(self.rules.max_machines)}
+                first = range(self.rules.max_machines + self.rules.spares)
+                made = {f"m{index}": index for index in indexes or first}
                 self.billing |= made.keys()
                 self.unanswered = None
                 return events.Rented(made, 0)
@@ -87,6 +99,8 @@ class World:
                 members = self.state.members
                 indexes = tuple(members[key].index for key in machines if key in members)
                 return events.Prepared(indexes, CRASH if luck < 0.1 and self.launches else None)
+            case actions.PrepareAttempt(machines):
+                return events.AttemptPrepared(machines)
             case actions.Drain(machines):
                 self.unsaved -= set(machines if luck > 0.2 else ())
                 return events.Drained(machines if luck > 0.2 else ())
@@ -96,18 +110,19 @@ class World:
 
     def fault(self):
         key = self.dice.choice(sorted(self.billing - self.silent) or ["none"])
-        if (kind := self.dice.randrange(4)) == 0:
+        if (kind := self.dice.randrange(5)) == 4:
+            return events.Suspected(key, self.dice.random() < 0.5)
+        if kind == 0:
             self.silent.add(key)
             return events.Lost(key, events.SILENT, "it is silent")
         self.condemned.add(key)
         if kind == 1:
             self.unsaved.discard(key)
             return events.Lost(key, events.GONE, "it is gone")
-        return (
-            events.Noticed(key, self.now + 120)
-            if kind == 2
-            else events.Faulty(key, "a GPU is broken")
-        )
+        if kind == 3:
+            return events.Faulty(key, "a GPU is broken")
+        stop_at = self.stop_times.setdefault(key, self.now + self.dice.choice([0, 90]))
+        return events.Noticed(key, self.now + 120, stop_at=stop_at)
 
     def ending(self):
         self.workers = ()
@@ -133,7 +148,8 @@ class World:
 def rules(draw):
     least, spare, restarts = (draw(st.integers(low, 3)) for low in (1, 0, 0))
     own = draw(st.booleans())
-    return Rules(least, least + spare, restarts, draw(st.integers(0, 6)), 600, own, own)
+    base = Rules(least, least + spare, restarts, draw(st.integers(0, 6)), 600, own, own)
+    return replace(base, spares=draw(st.integers(0, 2)), prepares_ahead=draw(st.booleans()))
 
 
 @settings(max_examples=100)

@@ -7,7 +7,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Iterator, Mapping, Optional, Sequence
+from typing import IO, TYPE_CHECKING, Callable, Iterator, Mapping, Optional, Sequence, cast
 
 from ...common import file_tree
 from ...common.checkpoints.blob_files import Slice
@@ -55,6 +55,24 @@ def gather_blobs(
 ) -> list[str]:
     """Fetch all of a generation, given who has each blob. Return those still missing."""
     run = RunFolder(root)
+    filesystem.remove(agent_dir, [run.prefetching])
+    _gather(run, manifest, sources, lambda: True)
+    open(run.uncollected, "a").close()  # It may soon be the only machine that has them.
+    return [saved.blob for saved in BlobStore(run.generations).missing(entries_of(manifest))]
+
+
+def prefetch_blobs(
+    agent_dir: AgentPaths, root: str, manifest: Manifest, sources: dict[str, list[DaemonAddress]]
+) -> None:
+    """Fetch what it can of a generation, until a gathering or a restore needs the machine."""
+    run = RunFolder(root)
+    open(run.prefetching, "a").close()
+    _gather(run, manifest, sources, lambda: os.path.exists(run.prefetching))
+
+
+def _gather(
+    run: RunFolder, manifest: Manifest, sources: Sources, goes_on: Callable[[], bool]
+) -> None:
     blobs = BlobStore(run.generations)
     blobs.add_manifest(manifest)
     wanted = entries_of(manifest)
@@ -65,9 +83,7 @@ def gather_blobs(
                 size = room.bytes_of(blobs.missing(wanted))
                 copies = [s for s in _copies(run) if not is_log(s.entry.path)]
                 room.make_room(blobs, size, manifest["name"], run.checkpoints, copies)
-        fetch_blobs(run, wanted, sources)
-    open(run.uncollected, "a").close()  # It may soon be the only machine that has them.
-    return [saved.blob for saved in blobs.missing(wanted)]
+        fetch_blobs(run, wanted, sources, goes_on)
 
 
 def link_identical_blobs(run: RunFolder, wanted: Sequence[ManifestEntry], sources: Sources) -> None:
@@ -79,7 +95,12 @@ def link_identical_blobs(run: RunFolder, wanted: Sequence[ManifestEntry], source
             digests.link_identical(blobs, share, peer)
 
 
-def fetch_blobs(run: RunFolder, wanted: Sequence[ManifestEntry], sources: Sources) -> None:
+def fetch_blobs(
+    run: RunFolder,
+    wanted: Sequence[ManifestEntry],
+    sources: Sources,
+    goes_on: Callable[[], bool] = lambda: True,
+) -> None:
     """Get each file's blob from the first of its sources that has it. Raise if any is missing."""
     blobs = BlobStore(run.generations)
     missing = sorted(blobs.missing(wanted), key=lambda s: s.entry.size)
@@ -106,7 +127,7 @@ def fetch_blobs(run: RunFolder, wanted: Sequence[ManifestEntry], sources: Source
                 peer = peers.setdefault(address, PeerClient.over(tls.Peer(context, address)))
                 try:
                     with blobs.writing(saved.blob, saved.entry) as file:
-                        peer.read_blob(saved.blob, file)
+                        peer.read_blob(saved.blob, cast(IO[bytes], _Abortable(file, goes_on)))
                     break
                 except OSError as error:
                     failures[address] = error
@@ -117,6 +138,19 @@ def fetch_blobs(run: RunFolder, wanted: Sequence[ManifestEntry], sources: Source
         list(pool.map(fetch, [missing[at::_STREAMS] for at in range(_STREAMS)]))
     if blobs.missing(missing):
         raise next(iter(failures.values()), OSError("no machine has a part of the checkpoint"))
+
+
+class _Abortable:
+    """A file that takes no more bytes once they are not wanted."""
+
+    def __init__(self, file: IO[bytes], goes_on: Callable[[], bool]) -> None:
+        self._file = file
+        self._goes_on = goes_on
+
+    def write(self, data: bytes) -> int:
+        if not self._goes_on():
+            raise OSError("the fetch is no longer wanted")
+        return self._file.write(data)
 
 
 def _by_source(
@@ -179,7 +213,7 @@ def restore_generation(
     run.checkpoints = os.path.realpath(run.checkpoints)  # It may be on the local disks.
     blobs, new = BlobStore(run.generations), f"{run.checkpoints}.new"
     with blobs.locked():
-        filesystem.remove(agent_dir, [new])
+        filesystem.remove(agent_dir, [run.prefetching, new])
         os.makedirs(new)
         present = listing(run.checkpoints)
         copies = {(s.entry, s.blob) for s in _copies(run)}

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,35 +78,37 @@ class ReplicaIndex:
         show: Show,
     ) -> None:
         """Put its blobs on each machine: from other machines, or else through the client."""
-        missing = self.gather_from_peers(found, conns, address_of)
+        holding = {conn for holders in found.holders.values() for conn in holders}
+        addresses = {conn: address_of(conn) for conn in holding}
+        involved = [*conns, *addresses]
+
+        def gather(conn: Connection) -> list[str]:
+            sources = _sources(found, conn, addresses)
+            return conn.agent.gather_blobs(self._paths(conn).root, found.manifest, sources)
+
+        missing = on_live(conns, gather, lambda: any(conn.given_up for conn in involved))
+        raise_if_lost(involved)
         if wanted := {blob for blobs in missing.values() for blob in blobs}:
             self.download(found, show, wanted)
             entries = _holding(wanted, file_tree.scan(self.local.folder))
             needy = [conn for conn, blobs in missing.items() if blobs]
             broadcast(needy, Path(self.local.folder), entries, self._blob_folder, "copy", show)
 
-    def gather_from_peers(
+    def prefetch(
         self,
         found: Generation,
         conns: Sequence[Connection],
-        address_of: Callable[[Connection], DaemonAddress | None],
-    ) -> dict[Connection, list[str]]:
-        """Have each machine fetch its blobs from the others. Return those that each still lacks."""
-        holding = {conn for holders in found.holders.values() for conn in holders}
-        addresses = {conn: address_of(conn) for conn in holding}
-        involved = [*conns, *addresses]
+        addresses: dict[Connection, DaemonAddress | None],
+        leaving: Container[Connection],
+        unless: Callable[[], bool],
+    ) -> None:
+        """Have each machine fetch what it can of it. Those that are leaving are asked last."""
 
-        def choose(holders: list[Connection]) -> list[DaemonAddress]:
-            chosen = random.sample(holders, min(_SOURCES, len(holders)))
-            return [address for conn in chosen if (address := addresses[conn])]
+        def prefetch(conn: Connection) -> None:
+            sources = _sources(found, conn, addresses, leaving)
+            conn.agent.prefetch_blobs(self._paths(conn).root, found.manifest, sources)
 
-        def gather(conn: Connection) -> list[str]:
-            sources = {b: choose(each) for b, each in found.holders.items() if conn not in each}
-            return conn.agent.gather_blobs(self._paths(conn).root, found.manifest, sources)
-
-        missing = on_live(conns, gather, lambda: any(conn.given_up for conn in involved))
-        raise_if_lost(involved)
-        return missing
+        on_live(conns, prefetch, unless)
 
     def download(self, found: Generation, show: Show, only: set[str] | None = None) -> None:
         """Bring its blobs to the client. `show` may raise, to end that."""
@@ -153,6 +155,22 @@ class ReplicaIndex:
 
     def _blob_folder(self, conn: Connection) -> str:
         return BlobStore(self._paths(conn).generations).folder
+
+
+def _sources(
+    found: Generation,
+    conn: Connection,
+    addresses: dict[Connection, DaemonAddress | None],
+    last: Container[Connection] = (),
+) -> dict[str, list[DaemonAddress]]:
+    """Return where a machine may ask for each blob that it lacks."""
+
+    def choose(holders: list[Connection]) -> list[DaemonAddress]:
+        chosen = random.sample(holders, min(_SOURCES, len(holders)))
+        chosen.sort(key=lambda holder: holder in last)
+        return [address for holder in chosen if (address := addresses[holder])]
+
+    return {blob: choose(each) for blob, each in found.holders.items() if conn not in each}
 
 
 def _holding(blobs: set[str], entries: Iterable[Entry]) -> list[Entry]:

@@ -74,10 +74,15 @@ class Restorer:
 
         What they miss, as when a later save overtakes them, is fetched at the restore.
         """
-        liveness = self._liveness
+        ctx, liveness, members = self._ctx, self._liveness, self._ctx.policy.members
+        silent = liveness.of(key for key, member in members.items() if member.is_suspected)
+        leaving = liveness.of(key for key, member in members.items() if member.is_leaving)
+        addresses = {c: liveness.daemon_address(c) for c in liveness.with_daemon if c not in silent}
         with suppress(GpulaunchError, OSError):
-            if newcomers and (found := self._replicas.newest(liveness.with_daemon)):
-                self._replicas.gather_from_peers(found, newcomers, liveness.daemon_address)
+            if newcomers and (found := self._replicas.newest(list(addresses))):
+                self._replicas.prefetch(
+                    found, newcomers, addresses, leaving, unless=lambda: not ctx.policy.is_training
+                )
 
     def drain(self, leaving: Sequence[Connection], spares: Sequence[Connection] = ()) -> None:
         """Return when the newest generation no longer depends on the machines that are leaving."""

@@ -322,7 +322,7 @@ class LivenessMonitor:
         conn, since = status.conn, self._ctx.clock.now() - suspects.SILENT_SECONDS
         address = self.daemon_address(conn)
         probers = [each for each in self.with_daemon if suspects.is_heard(each)][:_PROBERS]
-        if address and probers:
+        if address and probers and not suspects.may_be_isolated(self._ctx):
             probe = in_background(suspects.is_unreachable, self._ctx, conn, address, probers)
             if not wait([probe], suspects.REACHED_SECONDS).done:
                 self._ctx.post(events.Suspected(conn.machine.id, True))

@@ -12,6 +12,7 @@ from ...cluster.connection import Connection
 from ...common.protocol.run import DaemonAddress
 from ...common.threads import in_background
 from ...remote.channel import HEARTBEAT_SECONDS
+from ...runs.record import DAEMON
 from ...timeouts import silence_seconds
 from ..context import RunContext
 
@@ -31,6 +32,11 @@ def is_silent(conn: Connection) -> bool:
 def is_heard(conn: Connection) -> bool:
     """Return whether a machine has missed no heartbeat."""
     return conn.is_connected and (conn.silent_seconds or 0) < 1.5 * HEARTBEAT_SECONDS
+
+
+def may_be_isolated(ctx: RunContext) -> bool:
+    """Return whether the machines may not reach each other even when all are well."""
+    return any(DAEMON + kind in ctx.record.risks for kind in ("peers", "replication"))
 
 
 def is_unreachable(

@@ -33,6 +33,14 @@ _MAY_BE_DONE = (
     "The workers exited with 0 after the stop file appeared, so they count as stopped. "
     "A script that is done should create $GPULAUNCH_COMPLETE_FILE before it exits."
 )
+_DID_NOT_SAVE = (
+    "the workers did not save and exit within the notice, so the work since their last "
+    "save is lost. A script should save and exit when $GPULAUNCH_STOP_FILE appears."
+)
+_WENT_EARLY = (
+    "the workers were cut off before the end of the notice, so the work since their last "
+    "save is lost."
+)
 
 Actions = Iterator[Action]
 
@@ -108,7 +116,8 @@ def _rented(state: PolicyState, event: events.Rented, now: float) -> Actions:
     for key, index in event.indexes.items():
         new = Member(index, is_preexisting=event.are_preexisting, is_probe=is_probe)
         state.members.setdefault(key, new)
-    state.spare_index = max(state.spare_index, event.spare_index, state.rules.max_machines)
+    beyond = (index + 1 for index in event.indexes.values())
+    state.spare_index = max(state.spare_index, event.spare_index, state.rules.max_machines, *beyond)
     state.pending_indexes = None
     state.is_moving = state.is_renting = False
     state.refusals = 0
@@ -212,22 +221,17 @@ def _noticed(state: PolicyState, event: events.Noticed, now: float) -> Actions:
     member = state.members.get(event.machine)
     if not (member and member.is_alive):
         return
-    is_training = member.is_active and state.is_training
     if member.notice_ends is None:
         left = duration_text(max(0, event.until - now))
         yield Say(f"Machine {member.index} has had its notice, and goes in {left}.")
         budgets.count_loss(state, member, f"{machines_text([member.index])} was taken back")
         _hurry_rental(state, member)
-        state.had_notice |= is_training
+        if member.is_active and state.is_training:
+            state.had_notice = True
+            state.first_notice_ends = min(state.first_notice_ends or math.inf, event.until)
         member.is_leaving = True
-        member.notice_ends, member.returns, member.stop_at = event.until, event.returns, None
-    left_to_train = (event.stop_at or now) - now
-    if member.stop_at is None and left_to_train >= 1 and is_training and not state.is_asked:
-        yield Say(
-            "The workers train on until their next machines are ready, "
-            f"for at most {duration_text(left_to_train)}."
-        )
-    member.stop_at = event.stop_at
+        member.notice_ends, member.returns = event.until, event.returns
+    yield from next_attempt.note_stop_time(state, member, event.stop_at, now)
 
 
 def _hurry_rental(state: PolicyState, member: Member) -> None:
@@ -330,6 +334,9 @@ def _saved(state: PolicyState, event: events.Saved, now: float) -> None:
 def _ended(state: PolicyState, event: events.Ended, now: float) -> Actions:
     if event.was_asked and not event.is_own_end:
         yield from budgets.count_unexplained_stop(state, now)
+    if state.is_asked and state.longest_save and now > state.wake_grace_until:
+        # A script with long steps needs more time to stop than its saves show.
+        state.longest_save = max(state.longest_save, now - state.asked_at)
     state.is_training = state.is_asked = state.is_halting = state.is_growing = False
     # After a sleep, a machine is gone even if its workers saved in good time.
     if (
@@ -338,12 +345,9 @@ def _ended(state: PolicyState, event: events.Ended, now: float) -> Actions:
         and not state.is_cancelled
         and now > state.wake_grace_until
     ):
-        yield Say(
-            "the workers did not save and exit within the notice, so the work since their last "
-            "save is lost. A script should save and exit when $GPULAUNCH_STOP_FILE appears.",
-            is_warning=True,
-        )
-    state.halt_at = None
+        is_early = now < (state.first_notice_ends or 0)
+        yield Say(_WENT_EARLY if is_early else _DID_NOT_SAVE, is_warning=True)
+    state.halt_at = state.first_notice_ends = None
     state.had_notice = state.is_saving_early = False
     failure = event.failure
     # A script that commits its saves knows of the stop file, and of how to say that it is done.

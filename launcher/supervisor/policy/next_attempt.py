@@ -6,9 +6,12 @@ save is kept by the machine itself (`agent/run/notice.py`), and arrives here as 
 
 from collections.abc import Iterator
 
-from ...runs.policy_state import NEW, PREPARING, PolicyState
+from ...formatting import duration_text
+from ...runs.policy_state import NEW, PREPARING, Member, PolicyState
 from . import actions, events
-from .actions import Action
+from .actions import Action, Say
+
+_ANSWER_SECONDS = 5  # For a machine with a notice to name its stop time. Its disk may be full.
 
 
 def by_node_rank(state: PolicyState) -> list[str]:
@@ -70,6 +73,22 @@ def prepare(state: PolicyState, now: float, is_more_coming: bool) -> Iterator[Ac
 def prepared(state: PolicyState, event: events.AttemptPrepared, now: float) -> None:
     if list(event.machines) == state.next_machines:
         state.is_next_prepared = True
+
+
+def note_stop_time(
+    state: PolicyState, member: Member, stop_at: float | None, now: float
+) -> Iterator[Action]:
+    """Take note of when a machine with a notice will stop the workers, if it knows that yet."""
+    if stop_at is None:
+        member.stop_at = member.stop_at or now + _ANSWER_SECONDS
+        return
+    trains_on = member.is_active and state.is_training and not state.is_asked
+    if trains_on and stop_at >= now + 1 and not member.has_named_stop_at:
+        yield Say(
+            "The workers train on until their next machines are ready, "
+            f"for at most {duration_text(stop_at - now)}."
+        )
+    member.stop_at, member.has_named_stop_at = stop_at, True
 
 
 def should_stop(state: PolicyState, now: float, is_more_coming: bool) -> bool:

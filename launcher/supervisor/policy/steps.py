@@ -71,7 +71,7 @@ def _steer(state: PolicyState, now: float) -> Actions:
     yield from next_attempt.prepare(state, now, is_more_coming)
     should_ask = state.is_closing(now) or next_attempt.should_stop(state, now, is_more_coming)
     if should_ask and not (state.is_asked or state.is_halting):
-        state.is_asked = True
+        state.is_asked, state.asked_at = True, now
         yield actions.AskToStop()
 
 
