@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import records, state_dir
+from ..common.state_files import is_held
 from ..errors import SupervisorStuck, UnreadableRecord
 from ..formatting import duration_text
 from ..timeouts import stuck_seconds
@@ -57,7 +58,8 @@ def restore(name: str) -> list[str]:
     """Replace damaged records with the copies in their output folders. Returns what was done."""
     done = []
     for files in every_run(name):
-        if readable(files) or files.is_supervised or records.is_from_later_release(files.record):
+        is_being_written = is_held(str(files.supervisor_lock))
+        if readable(files) or is_being_written or records.is_from_later_release(files.record):
             continue
         if output := records.salvage(files.record, "output"):
             path = OutputFolder(Path(output)).record

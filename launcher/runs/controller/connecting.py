@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from ..record import STARTING, OutputFolder, RunFiles, RunRecord
 from . import access
 from .location import CONTROLLERS_FOLDER, HANDED_OVER, Controller
 from .mirror import Mirror, in_charge
+
+_OTHER_HOME = "Set GPULAUNCH_HOME to another folder, for this command and for those that follow."
 
 
 def on_host(name: str, host: str) -> Controller:
@@ -69,10 +71,18 @@ def adopt(found: Controller, output: Path | None, observer: Observer) -> Mirror:
             state_dir.folder("runs", found.job, str(number))
             files.connected.touch()
             files.journal.touch()
-        elif files.is_supervised and not in_charge(files):
-            raise UsageError(f"{found.job} has a supervisor on this computer")
+        elif not in_charge(files) and (files.is_supervised or known.outputs.report.exists()):
+            raise UsageError(
+                f"this computer has taken run {number} of {found.job} back from that controller",
+                "Its older state must not replace what is here.",
+                _OTHER_HOME,
+            )
         else:
             record = known
+            if (before := Controller.load(files)) and before.id == controller.id:
+                controller = replace(
+                    before, host=found.host, stage=HANDED_OVER, machine=found.machine
+                )
         controller.save(files)  # First, so that no command takes the run for an unsupervised one.
         records.write_record(files.record, record)
     mirror = Mirror(record, controller, observer)
@@ -127,7 +137,7 @@ def _known_run(files: RunFiles, theirs: RunRecord) -> RunRecord | None:
     if is_outdone or is_busy or job_ids - {theirs.job_id or theirs.token}:
         raise UsageError(
             f"this computer has another job or run called {name}",
-            "Set GPULAUNCH_HOME to another folder, for this command and for those that follow.",
+            _OTHER_HOME,
         )
     return None
 
@@ -135,10 +145,10 @@ def _known_run(files: RunFiles, theirs: RunRecord) -> RunRecord | None:
 def _first_record(theirs: RunRecord, name: str, number: int, output: Path | None) -> RunRecord:
     """Return the record without the other computer's paths and commands, and as not yet over."""
     output = output or Path(RUNS_FOLDER, name, str(number))
-    is_its_own = False
-    with suppress(OSError, UnreadableRecord):
-        is_its_own = records.read_record(OutputFolder(output).record)["token"] == theirs.token
-    folder = os.path.abspath(output) if is_its_own else planning.check_output(output)
+    there = OutputFolder(output)
+    # Another GPULAUNCH_HOME may have begun this folder. One with a report holds results.
+    is_begun = records.salvage(there.record, "token") == theirs.token and not there.report.exists()
+    folder = os.path.abspath(output) if is_begun else planning.check_output(output)
     rental = replace(theirs.spec.rental, proxy_command="")
     spec = replace(theirs.spec, name=name, workdir=None, payload=None, rental=rental)
     return replace(

@@ -1,11 +1,13 @@
 """What the client does when a run's controller is gone, or cannot be reached to end the run."""
 
 from contextlib import closing, suppress
+from dataclasses import replace
 
+from ... import records
 from ...clouds import registry
 from ...cluster import machines
 from ...cluster.connection import Connection
-from ...errors import GpulaunchError, MachineError, RunCancelled
+from ...errors import GpulaunchError, MachineError, RunCancelled, UnreadableRecord
 from ...parallel import on_all
 from ...plan.facts import RunPaths
 from .. import cancelling
@@ -21,7 +23,12 @@ def note_gone(record: RunRecord, controller: Controller) -> RunRecord:
     then would rent machines, and train it all again.
     """
     if not record.is_over and not _is_on_machines(record):
-        _end_unknown(record, f"{controller.label} is gone, and no machine has the run")
+        if fetched := _fetched_copy(record):
+            record = fetched
+            record.note_released(_release_leftovers(record))
+            record.save()
+        else:
+            _end_unknown(record, f"{controller.label} is gone, and no machine has the run")
     take_back(record, controller)
     return record
 
@@ -82,6 +89,15 @@ def take_back(record: RunRecord, controller: Controller) -> None:
     """Save that the run's files here are no longer a mirror."""
     record.files.supervised_elsewhere.unlink(missing_ok=True)
     controller.save(record.files, stage=RELEASED)
+
+
+def _fetched_copy(record: RunRecord) -> RunRecord | None:
+    """Return the final record, if another computer has fetched the run into the same folder."""
+    with suppress(UnreadableRecord, OSError):
+        copy = records.read_record(record.outputs.record, RunRecord)
+        if copy.token == record.token and copy.is_over:
+            return replace(copy, spec=record.spec, output=record.output)
+    return None
 
 
 def _is_on_machines(record: RunRecord) -> bool:

@@ -169,8 +169,11 @@ class Mirror:
         texts = _below(self._folder, self._texts)
         self._check_identity(agent, texts)
         theirs = _made_local(self._parse(texts, "run.json", RunRecord), record)
-        if theirs.is_over and not with_logs:
-            return self._update(with_logs=True)
+        if not theirs.is_over:  # First, so that neither long logs nor a full disk hold it up.
+            self._share_cancel(agent, texts)
+        elif not with_logs:
+            self._update(with_logs=True)
+            return
         record.outputs.root.mkdir(parents=True, exist_ok=True)
         (record.outputs.root / NO_SYNC_MARK).touch()
         if with_logs:
@@ -180,9 +183,8 @@ class Mirror:
             p: t for p, t in _below(paths.home, self._texts).items() if not p.startswith("runs/")
         }
         mirrored_jobs.store(record.spec.cloud, record.name, theirs.job_id or record.token, job)
-        if not theirs.is_over:
-            self._share_cancel(agent, texts)
-        elif not record.is_over and (result := self._texts.get(f"{paths.output}/{_RESULT}")):
+        result = self._texts.get(f"{paths.output}/{_RESULT}")
+        if theirs.is_over and not record.is_over and result:
             entry = file_tree.Entry(_RESULT, file_tree.FILE, len(result), time.time_ns(), 0o644)
             piece = (entry, 0, len(result))
             file_tree.write_pieces(record.output, [piece], "mirror", result, confine=True)
@@ -190,7 +192,6 @@ class Mirror:
             theirs.save()
         self.record = theirs
         self._note_supervisor(export)
-        return None
 
     def _export(self, agent: AgentClient, with_logs: bool) -> Export:
         paths, record = self.controller.paths, self.record
