@@ -11,8 +11,8 @@ from ..errors import GpulaunchError, UnreadableRecord
 from ..parallel import in_parallel
 from ..plan import shell
 from ..runs import tolerant
+from ..runs.controller import results
 from ..runs.controller.access import ControllerGone, ControllerStopped
-from ..runs.controller.following import Follower
 from ..runs.controller.mirror import Mirror, is_own, lacks_keys
 from ..runs.handle import Run
 from ..runs.record import RunRecord
@@ -102,7 +102,7 @@ def in_charge(name: str) -> Mirror | None:
         return None
     if not mirror.record.is_over:
         return mirror
-    Follower(mirror).collect(None)  # The job is this computer's again, if it has the keys.
+    results.collect(mirror)  # The job is this computer's again, if it has the keys.
     return of(name) and mirror
 
 

@@ -67,9 +67,9 @@ class Machine:
 
     @property
     def label(self) -> str:
-        if self.is_controller:
-            return f"the controller of {self.job}"
         host = f" ({self.host.split()[0]})" if self.host else ""
+        if self.is_controller:
+            return f"the controller of {self.job}{host}"
         return f"machine {self.facts.index} of {self.job}{host}"
 
 

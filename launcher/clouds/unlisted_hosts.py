@@ -23,12 +23,6 @@ class UnlistedHosts(HostsCloud):
         return bool(survey.evaluate(self.ssh(machine), machine.host, "import os", exists))
 
 
-def has_folder(machine: Machine) -> bool:
-    """Return whether its agent's folder exists. Starting the agent would make it."""
-    ssh, exists = UnlistedHosts().ssh(machine), f"os.path.isdir({machine.facts.folder!r})"
-    return bool(survey.evaluate(ssh, machine.label, "import os", exists))
-
-
 def describe(job: str, line: str, folder: str) -> Machine:
     """Log in to a host, and return it as a machine whose agent is in `folder`, below its home."""
     host = hosts_file.parse(line)

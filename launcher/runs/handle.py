@@ -26,6 +26,7 @@ from ..errors import (
 from ..formatting import machines_text
 from ..records import is_from_later_release
 from . import cancelling
+from .controller import results
 from .controller.following import Follower
 from .controller.location import Controller
 from .controller.mirror import Mirror, in_charge, is_own, lacks_keys
@@ -140,7 +141,7 @@ class Run:
         if self._is_going():
             return True
         if follower := self._follow():
-            follower.collect(self._show)
+            results.collect(follower.mirror, self._show)
         self._on_end()
         return False
 

@@ -98,7 +98,7 @@ def _as_it_knows(controller: Controller, conn: Connection, files: RunFiles) -> C
 
 def _logged_in(controller: Controller, machine: Machine) -> Connection:
     cloud = UnlistedHosts() if controller.host else registry.get(controller.cloud)
-    conn = Connection(cloud, machine)
+    conn = Connection(cloud, replace(machine, is_controller=True))
     conn.channel  # noqa: B018
     return conn
 

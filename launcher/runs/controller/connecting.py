@@ -28,13 +28,14 @@ def on_host(name: str, host: str) -> Controller:
     """Return the job's controller on a host. Its id and its job's cloud are not yet known."""
     folder = f"{CONTROLLERS_FOLDER}/{name}"
     machine = unlisted_hosts.describe(name, host, folder)
-    if not unlisted_hosts.has_folder(machine):
+    controller = Controller(name, "", "", host, HANDED_OVER, machine)
+    if not unlisted_hosts.UnlistedHosts().has_file(machine, controller.paths.claim):
         raise UsageError(
             f"{host} has no controller of a job called {name}, for the user {machine.facts.user}",
             "For somebody else's run, log in as they do: --controller USER@HOST",
             "A controller is cleared once any computer has fetched the run's results.",
         )
-    return Controller(name, "", "", host, HANDED_OVER, machine)
+    return controller
 
 
 def on_cloud(

@@ -46,7 +46,7 @@ class Follower:
         return True
 
     def catch_up(self, show: Show | None) -> None:
-        """Look once, and `collect` if the run is over. A failure to look is only a warning."""
+        """Look once, and collect the results if the run is over. A failure to look is only a warning."""
         if not self.mirror.record.is_over:
             try:
                 self.mirror.update(may_start=True)
@@ -54,20 +54,7 @@ class Follower:
                 self.mirror.observer.say(f"warning: {error}")
                 return
         if self.mirror.record.is_over:
-            self.collect(show)
-
-    def collect(self, show: Show | None) -> None:
-        """Fetch the results of a run that is over, and release its controller."""
-        try:
             results.collect(self.mirror, show)
-        except ControllerGone:
-            raise
-        except (MachineError, OSError) as error:
-            name = self.mirror.record.name
-            raise MachineError(
-                f"the results of {name} are still on its controller: {error}",
-                f"To fetch them and release it: gpulaunch attach {name}",
-            ) from None
 
     def _ensure_supervisor(self) -> None:
         record = self.mirror.record

@@ -48,7 +48,9 @@ def authorize(controller: Controller, conn: Connection, lines: Sequence[str]) ->
     """Let the controller log in to these hosts. Return why it cannot, for each line that failed."""
     paths, routes, problems = controller.paths, [], {}
     key = keys.new_key(conn, paths.login_key)
-    entry = f'restrict,command="sh {_folder(controller)}/login" {key} gpulaunch-{controller.id}'
+    # A terminal and forwarded ports are for `gpulaunch ssh` from another computer.
+    options = f'restrict,pty,port-forwarding,command="sh {_folder(controller)}/login"'
+    entry = f"{options} {key} gpulaunch-{controller.id}"
 
     def add(line: str) -> None:
         try:

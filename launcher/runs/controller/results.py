@@ -2,18 +2,20 @@
 
 import errno
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ... import state_dir
 from ...cluster.progress import ProgressMeter, Show
 from ...common import file_tree
 from ...common.file_tree import FILE, LINK, Entry
+from ...errors import GpulaunchError, MachineError
 from ...remote import transfer
 from ...remote.channel import Channel
 from ..record import RunRecord
 from . import access
+from .access import ControllerGone
 from .mirror import Mirror, in_charge, lacks_keys
 
 _MIRRORED = ("", "run.json", "logs")  # The mirror writes these.
@@ -27,32 +29,47 @@ def collect(mirror: Mirror, show: Show | None = None) -> None:
 
     The controller stays if it has the only keys to machines that stay.
     """
-    record, files = mirror.record, mirror.record.files
-    with state_dir.lock(f"results-{record.name}"):
-        if in_charge(files):
-            mirror.update(logs=True, may_start=True)
-        if not in_charge(files):  # Another process here has done it.
-            return
-        _fetch(mirror, show)
+    record, name = mirror.record, mirror.record.name
+    with state_dir.lock(f"results-{name}"):
+        with _explained(f"the results of {name} are still on its controller", f"attach {name}"):
+            if in_charge(record.files):
+                mirror.update(logs=True, may_start=True)
+            if not in_charge(record.files):  # Another process here has done it.
+                return
+            _fetch(mirror, show)
         if lacks_keys(record):
             mirror.observer.say(
-                f"The controller stays, as this computer has no keys to the machines. "
-                f"To release all: gpulaunch down {record.name}"
+                "The controller stays, as this computer has no keys to the machines. "
+                f"To release all: gpulaunch down {name}"
             )
             return
-        _await_notifications(mirror)
-        mirror.close()
-        release(mirror)
+        problem = f"the results are in {record.output}, but the controller was not released"
+        with _explained(problem, f"down {name}"):
+            _await_notifications(mirror)
+            release(mirror)
 
 
 def release(mirror: Mirror) -> None:
     """Release the controller with all that it has, and delete what only a live run needs here."""
     files = mirror.record.files
+    mirror.close()
     with state_dir.lock(f"mirror-{mirror.record.name}"):
-        access.release(mirror.controller, files)
-    for path in (files.supervised_elsewhere, files.key, files.notify_urls):
+        access.release(
+            mirror.controller, files, lambda text: mirror.observer.say(f"warning: {text}")
+        )
+    for path in (files.supervised_elsewhere, files.key, files.notify_urls, files.secrets):
         path.unlink(missing_ok=True)
     _remove(files.snapshot)
+
+
+@contextmanager
+def _explained(problem: str, command: str) -> Iterator[None]:
+    try:
+        yield
+    except ControllerGone:
+        raise
+    except (GpulaunchError, OSError) as error:
+        raise MachineError(f"{problem}: {error}", f"To try again: gpulaunch {command}") from None
 
 
 def _fetch(mirror: Mirror, show: Show | None) -> None:

@@ -15,7 +15,7 @@ def admit(conn: Connection, keys: Sequence[str]) -> None:
 
     A rented controller also takes the user's own, which a host has already.
     """
-    own = _own_keys() if conn.machine.is_controller else []
+    own = [] if conn.machine.host else _own_keys()
     # The comment keeps two jobs on one host from removing each other's lines.
     lines = [f"{key} gpulaunch-team-{conn.machine.job}" for key in (*keys, *own)]
     conn.agent.add_managed_lines(conn.path("~/.ssh/authorized_keys"), lines)
