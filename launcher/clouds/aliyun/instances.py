@@ -113,7 +113,7 @@ def set_expiry(api: Api, ids: Sequence[str], when: float | None) -> None:
         try:
             api.call("ecs:ModifyInstanceAutoReleaseTime", request)
         except ApiError as error:
-            if not error.code.startswith((*NO_INSTANCE, "NoSuchResource")):
+            if not (error.code.startswith("NoSuchResource") or _is_for_missing(api, error, [id])):
                 raise
 
     in_parallel(ids, set_one)
@@ -126,7 +126,7 @@ def _delete(api: Api, ids: Sequence[str]) -> list[str]:
             api.call("ecs:DeleteInstances", {"InstanceId": batch, "Force": True})
             known += batch
         except ApiError as error:
-            if not error.code.startswith(NO_INSTANCE):
+            if not _is_for_missing(api, error, batch):
                 raise
             if len(batch) > 1:
                 known += _delete_some(api, batch)
@@ -149,10 +149,17 @@ def _ask(api: Api, action: str, ids: Sequence[str], **more: str) -> bool:
         for batch in _batches(ids):
             api.call(action, {"InstanceId": batch, **more}, busy=CONFLICT)
     except ApiError as error:
-        if error.code.startswith((WRONG_STATE, *NO_INSTANCE)):
+        if error.code.startswith(WRONG_STATE) or _is_for_missing(api, error, ids):
             return False
         raise
     return True
+
+
+def _is_for_missing(api: Api, error: ApiError, ids: Sequence[str]) -> bool:
+    """What is gone has no tags, so a policy that tests them denies a request that names it."""
+    if error.code.startswith("Forbidden.RAM"):
+        return len(_with_ids(api, ids)) < len(set(ids))
+    return error.code.startswith(NO_INSTANCE)
 
 
 def _in_state(found: Sequence[Instance], *states: str) -> list[str]:

@@ -15,6 +15,8 @@ from ..rented.service import CAPACITY, PRICE, QUOTA, UNSUPPORTED, Expiry, Refusa
 from ..rented.timing import back_off
 from . import credentials, profiles
 
+# Under a policy that tests tags, this is also the answer about what is gone, or too new.
+DENIED = "UnauthorizedOperation"
 # EC2 gives these two a code that many other errors share, so they get one of our own.
 UNKNOWN_PROFILE = "InvalidParameterValue.InstanceProfile"
 _FREE_PLAN = "InvalidParameterCombination.FreePlan"
@@ -62,7 +64,7 @@ _BAD_KEYS = {
 }
 _DENIALS = {
     **dict.fromkeys(
-        ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException"),
+        (DENIED, "AccessDenied", "AccessDeniedException"),
         "Compare your permissions with the policy in docs/aws.md.",
     ),
     **_BAD_KEYS,
@@ -116,7 +118,7 @@ class Api:
                     raise
             except CloudError as error:
                 is_throttled = error.code in _THROTTLED
-                if not is_throttled and error.code not in lag:
+                if not is_throttled and not self._may_be_lag(error.code, lag):
                     raise
                 if time.monotonic() >= began + settle_seconds() * (2 if is_throttled else 1):
                     raise
@@ -163,6 +165,14 @@ class Api:
     def key_expiry(self, region: str) -> Expiry | None:
         with self._making, _explained("the request for credentials"):
             return credentials.expiry(self._open(region))
+
+    def _may_be_lag(self, code: str, lag: Collection[str]) -> bool:
+        """A controller's role tests tags. Anyone else hears of a denial at once."""
+        if code != DENIED or not lag:
+            return code in lag
+        with self._making:
+            found = self._session and self._session.get_credentials()
+        return bool(found and found.method == "iam-role")
 
     def _credentials(self, region: str) -> Any:
         from botocore.exceptions import NoCredentialsError

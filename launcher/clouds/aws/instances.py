@@ -14,7 +14,7 @@ from ..rented import tags
 from ..rented.service import GONE, STOPPING, Instance, Resource, Unanswered
 from ..rented.timing import tries
 from . import requests
-from .api import Api, filters, tag_filters, tags_of
+from .api import DENIED, Api, filters, tag_filters, tags_of
 
 NOT_FOUND = "InvalidInstanceID.NotFound"
 
@@ -77,8 +77,8 @@ def terminate(api: Api, region: str, ids: Sequence[str]) -> list[str]:
             api.call(region, "ec2:TerminateInstances", {"InstanceIds": batch})
             known += batch
         except CloudError as error:
-            batch = [name for name in batch if re.search(rf"\b{re.escape(name)}\b", str(error))]
-            if error.code != NOT_FOUND or not batch:
+            batch = _unknown(api, region, batch, error)
+            if not batch:
                 raise
         left = [name for name in left if name not in batch]
     return known
@@ -147,6 +147,20 @@ def ended(fields: Any) -> float | None:
     """Return when an instance, as EC2 describes it, began to stop or terminate."""
     when = re.search(r"\((\d{4}-\d\d-\d\d [\d:]{8})", fields.get("StateTransitionReason", ""))
     return datetime.fromisoformat(f"{when[1]}Z").timestamp() if when else None
+
+
+def _unknown(api: Api, region: str, ids: Sequence[str], error: CloudError) -> list[str]:
+    """Return those of the instances that a request failed on because EC2 does not know them."""
+    if error.code == NOT_FOUND:
+        return [name for name in ids if re.search(rf"\b{re.escape(name)}\b", str(error))]
+    if error.code != DENIED:
+        return []
+    living = set()
+    for start in range(0, len(ids), 100):
+        query = filters({"instance-id": ids[start : start + 100]})
+        for group in api.pages(region, "ec2:DescribeInstances", "Reservations", Filters=query):
+            living |= {i["InstanceId"] for i in group["Instances"] if i["State"]["Name"] in _STATES}
+    return [name for name in ids if name not in living]
 
 
 def _allocate(api: Api, instance: Instance) -> Any:

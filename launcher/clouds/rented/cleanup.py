@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ...errors import CloudError, GpulaunchError
 from ...formatting import count_text, money_text
@@ -106,6 +106,8 @@ def _delete(service: Service, ledger: Ledger, wanted: Callable[[Resource], bool]
         try:
             return service.delete(resource)
         except CloudError as error:
+            if error.is_denial and _has_vanished(service, resource):
+                return True
             refused[resource.id] = error
             return False
 
@@ -119,6 +121,14 @@ def _delete(service: Service, ledger: Ledger, wanted: Callable[[Resource], bool]
         names = ", ".join(f"{resource.kind} {resource.id}" for resource in billing)
         causes = [str(refused[r.id]) for r in billing if r.id in refused] or ["They are in use."]
         raise CloudError(f"these are still billing: {names}", causes[0])
+
+
+def _has_vanished(service: Service, resource: Resource) -> bool:
+    """What is gone has no tags, so a policy that tests them denies its deletion."""
+    own = {key: value for key, value in resource.tags.items() if key in (tags.OWNER, tags.JOB_ID)}
+    with suppress(CloudError):  # The denial is then reported.
+        return all(other.id != resource.id for other in service.resources(resource.region, own))
+    return False
 
 
 @contextmanager
