@@ -44,6 +44,7 @@ _COMMANDS = {
     "gc": ("gc", "Find and delete what jobs have left in the clouds."),
     "offers": ("offers", "List the clouds' machines by price."),
     "images": ("offers", "List the images that have names."),
+    "init": ("init", "Make the role that a controller needs."),
     "doctor": ("doctor", "Check credentials, permissions and quotas."),
     "schema": ("schema", "Print the JSON Schema of job files."),
     "completion": ("completion", "Print a shell's completion script."),

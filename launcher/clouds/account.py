@@ -27,6 +27,7 @@ from .rented.service import (
     Volume,
 )
 from .rented.volumes import Volumes, volumes_command
+from .roles import OwnerRoles
 
 __all__ = [
     "ALL_REGIONS",
@@ -129,6 +130,8 @@ class Account:
             subject = "permissions"
             order = requirements.sample_order(self._service, found, count)
             yield from self._service.diagnose(order)
+            subject = "controller's role"
+            yield OwnerRoles(self._service).check(owner)
         except GpulaunchError as error:
             yield Finding(subject, False, str(error))
 

@@ -9,13 +9,15 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import CloudError
+from ..errors import CloudError, UsageError
 from ..spec.rental import Rental
 from ..timeouts import settle_seconds
 from .rented import requirements, tags
 from .rented.roles import Document, Policy, Request, Role
 from .rented.service import Finding, Service
 from .rented.timing import tries
+
+__all__ = ["Grants", "OwnerRoles", "Role"]
 
 _CONTROLLER, _MACHINES = "gpulaunch-controller-", "gpulaunch-machines-"
 _LONGEST_OWNER = 64 - len(_CONTROLLER)  # In a role's name, on both clouds.
@@ -29,14 +31,6 @@ class Grants:
     stores: Sequence[str] = ()  # To read and write.
     roles: Sequence[str] = ()  # The user's own, which a controller may give to machines.
     shared_fs: bool = False
-
-
-def controller_name(owner: str) -> str:
-    return _CONTROLLER + _in_a_name(owner)
-
-
-def machines_name(owner: str) -> str:
-    return _MACHINES + _in_a_name(owner)
 
 
 class OwnerRoles:
@@ -53,17 +47,17 @@ class OwnerRoles:
 
     def controller_role(self, rental: Rental) -> str | None:
         """Return the role to launch a controller with; None if there is none that we may see."""
-        name = controller_name(self.owner(rental))
+        name = _controller_name(self.owner(rental))
         return name if self._look_up(name) else None
 
     def why_no_role(self, rental: Rental) -> str:
         """Return why `controller_role` gave none, and the remedy."""
-        name = controller_name(self.owner(rental))
+        name = _controller_name(self.owner(rental))
         return self._absence(name, self._look_up(name))
 
     def check(self, owner: str) -> Finding:
         """Return the line for `gpulaunch doctor`. Runs work without the role, so it never fails."""
-        name, subject = controller_name(owner), "controller's role"
+        name, subject = _controller_name(owner), "controller's role"
         if exists := self._look_up(name):
             return Finding(subject, True, name)
         text = f"runs are supervised from this computer, as {self._absence(name, exists)}"
@@ -96,6 +90,12 @@ class OwnerRoles:
     def plan(self, owner: str, grants: Grants) -> list[Role]:
         """Return the roles to make. The controller's is last, so it never exists half ready."""
         roles = self._roles
+        for name in grants.roles:
+            if name.rpartition("/")[2].lower().startswith(_CONTROLLER):
+                raise UsageError(
+                    f"{name} is a controller's role, and so cannot be for a job's machines",
+                    "With it, any code that runs on them could rent machines.",
+                )
 
         def policy(purpose: str, document: Document) -> Policy:
             return Policy(f"gpulaunch-{_in_a_name(owner)}-{_digest(purpose)}", purpose, document)
@@ -107,14 +107,14 @@ class OwnerRoles:
         buckets = [bucket("read", url, False) for url in grants.data]
         buckets += [bucket("read and write", url, True) for url in grants.stores]
         own = [policy(f"rent, stop and release the machines of {owner}", roles.jobs_policy(owner))]
-        for name in dict.fromkeys([machines_name(owner), *grants.roles]):
+        for name in dict.fromkeys([_machines_name(owner), *grants.roles]):
             own.append(policy(f"give machines the role {name}", roles.pass_policy(name)))
         if grants.shared_fs:
-            own.append(policy("make and connect shared file systems", roles.shared_fs_policy()))
-        controller = Role(controller_name(owner), "controllers", [*own, *buckets])
+            own.append(policy("make and connect file systems", roles.shared_fs_policy(owner)))
+        controller = Role(_controller_name(owner), "controllers", [*own, *buckets])
         if not buckets:
             return [controller]
-        return [Role(machines_name(owner), "machines", buckets), controller]
+        return [Role(_machines_name(owner), "machines", buckets), controller]
 
     def requests(self, plan: Sequence[Role]) -> list[Request]:
         return [request for role in plan for request in self._roles.requests(role)]
@@ -126,14 +126,17 @@ class OwnerRoles:
                 if not self._roles.create(request) and request.update:
                     self._roles.create(request.update)
         except CloudError as error:
-            if not error.is_denial:
+            if error.is_denial:
+                remedy = "If you may not make roles, give an administrator the output of --print."
+            elif error.code.startswith("LimitExceeded"):
+                remedy = (
+                    "A role holds only so many policies. Delete those that you no longer need in "
+                    "the cloud's console, and name one folder that holds the others."
+                )
+            else:
                 raise
-            raise CloudError(
-                str(error).split("\n")[0],
-                "If you may not make roles, add --print, and give the output to an administrator.",
-                code=error.code,
-                is_denial=True,
-            ) from None
+            problem = str(error).split("\n")[0]
+            raise CloudError(problem, remedy, code=error.code, is_denial=error.is_denial) from None
 
     def shell_command(self, request: Request) -> str:
         """Return the request for the cloud's own CLI, followed by its update in case it fails."""
@@ -152,6 +155,8 @@ class OwnerRoles:
         self._roles.try_renting(requirements.sample_order(service, found, count))
         own = tags.of_owner(found.owner)
         service.resources(found.offers[0].region, own)
+        if rental.shared_fs:
+            service.storage(found.offers[0].region).file_systems(found.owner)
         for region in dict.fromkeys(offer.region for offer in found.offers):
             if instance in {each.id for each in service.instances(region, own)}:
                 self._roles.try_releasing(region, instance)
@@ -173,6 +178,14 @@ class OwnerRoles:
 
     def _init_command(self, *options: str) -> str:
         return shlex.join(["gpulaunch", "init", "--cloud", self._service.name, *options])
+
+
+def _controller_name(owner: str) -> str:
+    return _CONTROLLER + _in_a_name(owner)
+
+
+def _machines_name(owner: str) -> str:
+    return _MACHINES + _in_a_name(owner)
 
 
 def _in_a_name(owner: str) -> str:

@@ -22,6 +22,7 @@ _CHANGES = (
     *("ecs:StartInstance", "ecs:StopInstance", "ecs:DeleteInstance"),
     *("ecs:ModifyInstanceAutoReleaseTime", "ecs:TagResources", "ecs:GetInstanceConsoleOutput"),
     *("ecs:AuthorizeSecurityGroup", "ecs:DeleteSecurityGroup", "ecs:AttachDisk", "vpc:DeleteVpc"),
+    "vpc:CreateVSwitch",  # It is judged for its VPC too.
 )
 _SHARED_FS = (
     *("nas:CreateFileSystem", "nas:CreateMountTarget"),
@@ -65,7 +66,8 @@ def bucket(name: str, folder: str, may_write: bool) -> Document:
     return _policy(_allow(["oss:ListObjects"], [arn]), _allow(actions, objects))
 
 
-def shared_fs() -> Document:
+def shared_fs(owner: str) -> Document:
+    """It holds for all owners' file systems, which are told apart by description, not by tag."""
     return _policy(_allow(_SHARED_FS))
 
 

@@ -36,12 +36,19 @@ _CHANGES = (
     *("ec2:ModifyNetworkInterfaceAttribute", "ec2:DeleteSecurityGroup", "ec2:DeletePlacementGroup"),
     *("ec2:AttachVolume", "ec2:DeleteVolume"),
 )
-_SHARED_FS = (
-    *("elasticfilesystem:CreateFileSystem", "elasticfilesystem:CreateMountTarget"),
+_EFS_READS = (
     *("elasticfilesystem:DescribeFileSystems", "elasticfilesystem:DescribeMountTargets"),
-    *("elasticfilesystem:DescribeMountTargetSecurityGroups", "elasticfilesystem:TagResource"),
-    *("ec2:CreateNetworkInterface", "ec2:DescribeNetworkInterfaces"),
-    "ec2:DescribeNetworkInterfaceAttribute",
+    "elasticfilesystem:DescribeMountTargetSecurityGroups",
+    *("ec2:DescribeNetworkInterfaces", "ec2:DescribeNetworkInterfaceAttribute"),
+)
+_EFS_CHANGES = (
+    "elasticfilesystem:CreateMountTarget",
+    "elasticfilesystem:ModifyMountTargetSecurityGroups",
+)
+# For a disk under the account's own KMS key. Without them, a launch succeeds and the machine ends.
+_DISK_KEYS = (
+    *("kms:CreateGrant", "kms:Decrypt", "kms:DescribeKey"),
+    *("kms:GenerateDataKeyWithoutPlaintext", "kms:ReEncrypt*"),
 )
 _WRITES = ("s3:PutObject", "s3:PutObjectAcl", "s3:DeleteObject", "s3:AbortMultipartUpload")
 _EC2 = "ec2.amazonaws.com"
@@ -67,6 +74,7 @@ def jobs(owner: str) -> Document:
         _allow(_CHANGES, **is_owners),
         _allow(["ec2:AttachVolume"], StringEquals={f"aws:ResourceTag/{volumes.OWNER_TAG}": owner}),
         _first_use_of("spot.amazonaws.com"),
+        _keys_through("ec2", _DISK_KEYS),
     )
 
 
@@ -86,11 +94,31 @@ def bucket(name: str, folder: str, may_write: bool) -> Document:
     arn = f"arn:*:s3:::{name}"
     objects = [f"{arn}/{folder}", f"{arn}/{folder}/*"] if folder else [f"{arn}/*"]
     actions = ["s3:GetObject", *_WRITES] if may_write else ["s3:GetObject"]
-    return _policy(_allow(["s3:ListBucket"], [arn]), _allow(actions, objects))
+    keys = ["kms:Decrypt", "kms:GenerateDataKey"] if may_write else ["kms:Decrypt"]
+    return _policy(
+        _allow(["s3:ListBucket"], [arn]), _allow(actions, objects), _keys_through("s3", keys)
+    )
 
 
-def shared_fs() -> Document:
-    return _policy(_allow(_SHARED_FS), _first_use_of("elasticfilesystem.amazonaws.com"))
+def shared_fs(owner: str) -> Document:
+    tag = volumes.OWNER_TAG
+    while_creating = {"elasticfilesystem:CreateAction": "CreateFileSystem"}
+    return _policy(
+        _allow([*_EFS_READS, "ec2:CreateNetworkInterface"]),
+        _allow(
+            ["elasticfilesystem:CreateFileSystem"], StringEquals={f"aws:RequestTag/{tag}": owner}
+        ),
+        _allow(["elasticfilesystem:TagResource"], StringEquals=while_creating),
+        _allow(_EFS_CHANGES, StringEquals={f"aws:ResourceTag/{tag}": owner}),
+        # A mount target's interface has no tags. Only EFS may change it for us.
+        _allow(["ec2:ModifyNetworkInterfaceAttribute"], Bool={"aws:ViaAWSService": "true"}),
+        _first_use_of("elasticfilesystem.amazonaws.com"),
+    )
+
+
+def _keys_through(service: str, actions: Sequence[str]) -> Document:
+    """Allow the use of KMS keys only by this service, for a request that is allowed anyway."""
+    return _allow(actions, StringLike={"kms:ViaService": f"{service}.*.amazonaws.com"})
 
 
 def _first_use_of(service: str) -> Document:
@@ -101,7 +129,7 @@ def _arns(*kinds: str) -> list[str]:
     return [f"arn:*:ec2:*:*:{kind}/*" for kind in kinds]
 
 
-def _allow(actions: Sequence[str], on: Sequence[str] = ("*",), **conditions: object) -> Document:
+def _allow(actions: Sequence[str], on: Sequence[str] = ("*",), /, **conditions: object) -> Document:
     statement: Document = {"Effect": "Allow", "Action": list(actions), "Resource": list(on)}
     return {**statement, "Condition": conditions} if conditions else statement
 

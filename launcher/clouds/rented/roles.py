@@ -53,8 +53,8 @@ class Roles(Protocol):
     def bucket_policy(self, name: str, folder: str, may_write: bool) -> Document:
         """Allow reading a folder or an archive in a bucket. An empty `folder` is all of it."""
 
-    def shared_fs_policy(self) -> Document:
-        """Allow finding or making a shared file system, and its mount targets."""
+    def shared_fs_policy(self, owner: str) -> Document:
+        """Allow finding or making the owner's shared file system, and its mount targets."""
 
     def requests(self, role: Role) -> list[Request]:
         """Return what makes the role, or adds these policies to it. Its others stay."""

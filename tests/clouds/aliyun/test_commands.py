@@ -98,7 +98,7 @@ def test_the_policy_has_every_call_in_the_code_and_no_other():
     apart = ("volumes.py", "policies.py")  # Storage and controllers have policies of their own.
     source = "".join(path.read_text() for path in paths if path.name not in apart)
     in_code = set(re.findall(r'"((?:ecs|vpc|quotas):[A-Z]\w+)"', source))
-    assert policy() == in_code | {"ram:PassRole", "vpc:TagResources"}
+    assert policy() == in_code | {"ram:GetRole", "ram:PassRole", "vpc:TagResources"}
 
 
 @pytest.mark.parametrize("which", ["first", pytest.param("today's", marks=pytest.mark.full)])
@@ -114,7 +114,7 @@ def test_a_jobs_whole_life_is_allowed_by_the_policy(cli, aliyun, which):
     cli("gc", "--cloud", "aliyun", "--yes")
     assert not aliyun.places[aliyun.region].vpcs
     denied = {call.action for call in aliyun.calls if call.error == "Forbidden.RAM"}
-    assert denied == ({"ListProductQuotas"} if which == "first" else set())
+    assert denied == ({"GetRole", "ListProductQuotas"} if which == "first" else set())
     assert policy() >= {permission for call in aliyun.calls for permission in access.needed(call)}
 
 

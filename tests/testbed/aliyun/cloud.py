@@ -126,8 +126,16 @@ class SimulatedAliyun(SimulatedCloud):
         """The id of the key that signed it."""
         return parse_qs(urlsplit(call.request.path).query)["AccessKeyId"][0]
 
-    def role_facts(self, instance):
-        return self.ram.role_facts(instance)
+    def role_of(self, instance):
+        return instance.details["request"].get("RamRoleName")
+
+    def role_facts(self, name, instance):
+        return self.ram.role_facts(name, instance)
+
+    def role_variables(self, name):
+        no_key = {"ALIBABA_CLOUD_ACCESS_KEY_ID": "", "ALIBABA_CLOUD_ACCESS_KEY_SECRET": ""}
+        role = {"ALIBABA_CLOUD_ECS_METADATA": name, "ALIBABA_CLOUD_ECS_METADATA_DISABLED": "false"}
+        return no_key | role
 
     def tags_by_resource(self, region):
         """The tags of all that a policy can test them on, by the end of its ARN."""

@@ -32,12 +32,11 @@ class Ram:
         self._account = account
         self.roles, self.policies = {}, {}
 
-    def role_facts(self, instance):
-        name = instance.details["request"].get("RamRoleName")
+    def role_facts(self, name, instance):
         if name not in self.roles or not trusts(self.roles[name].trust, _SERVICE):
             return {}
         access = self._account.access
-        key = access.temporary_key(f"{name}/vm-ram-{instance.id}", 6 * 3600)
+        key = access.temporary_key(f"{name}/vm-ram-{instance}", 6 * 3600)
         access.keys[key["AccessKeyId"]].role = name
         folder = "ram/security-credentials/"
         return {folder: name, folder + name: json.dumps({**key, "Code": "Success"})}
@@ -63,8 +62,11 @@ class Ram:
         if not call.action.startswith(("Describe", "Create", "Run", "Import")):
             named += self._named(call)
         for resource, tags in named or [("*", {})]:
-            held = {f"acs:ResourceTag/{key}": value for key, value in tags.items()}
-            yield action, arn + resource, asked | held
+            yield action, arn + resource, asked | _held(tags)
+        if call.action == "CreateVSwitch":  # Its VPC is judged apart, by its own tags.
+            vpc = f"vpc/{p['VpcId']}"
+            tags = self._account.tags_by_resource(call.region).get(vpc, {})
+            yield action, arn + vpc, _held(tags)
         if role := p.get("RamRoleName"):
             passed = f"acs:ram:*:{ACCOUNT}:role/{role.lower()}"
             yield "ram:PassRole", passed, {"acs:Service": _SERVICE}
@@ -126,6 +128,10 @@ class Ram:
     def _policy(self, p):
         require(p["PolicyName"] in self.policies, "EntityNotExist.Policy", status=404)
         return self.policies[p["PolicyName"]]
+
+
+def _held(tags):
+    return {f"acs:ResourceTag/{key}": value for key, value in tags.items()}
 
 
 def _read(text):

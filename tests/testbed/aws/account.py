@@ -65,8 +65,8 @@ class Account:
         user, arn = _IDENTITIES.get(self.identity, ("AIDA" + self.identity[-12:], self.identity))
         if session := self.role_sessions.get(self.key_of(call)):
             role, instance = session
-            user = f"AROATESTROLE:{instance.id}"
-            arn = f"arn:aws:sts::{ACCOUNT}:assumed-role/{role.name}/{instance.id}"
+            user = f"AROATESTROLE:{instance}"
+            arn = f"arn:aws:sts::{ACCOUNT}:assumed-role/{role.name}/{instance}"
         return {
             "Account": self._accounts.get(self.key_of(call), ACCOUNT),
             "Arn": arn,
@@ -112,7 +112,7 @@ class Account:
             yield from self._needs_for_new(call, action)
             asked = _tag_keys(tag_dict(params.get("Tags")))
             for id in self._named(call):
-                tags = tag_dict((self.find(call.region, id) or {}).get("Tags"))
+                tags = self._tags_for_iam(call, id)
                 held = {f"{s}:ResourceTag/{k}": v for k, v in tags.items() for s in ("aws", "ec2")}
                 prefix = id.split("-")[0]
                 yield action, _arn(call.region, _KINDS.get(prefix, prefix), id), asked | held
@@ -120,6 +120,15 @@ class Account:
             yield from iam.needs(call)
         elif call.service != "sts":
             yield action, "*", {}
+
+    def _tags_for_iam(self, call, id):
+        """What EC2 has forgotten, or does not know yet, has none."""
+        instance = self.instances.get(id)
+        if instance and (instance.unlisted or instance.details.get("forgotten")):
+            return {}
+        if self.key_of(call) in self.role_sessions and self.lags(id):  # Else the action asks that.
+            return {}
+        return tag_dict((self.find(call.region, id) or {}).get("Tags"))
 
     def _needs_for_new(self, call, action):
         entries = call.params.get("TagSpecifications", [])
@@ -141,7 +150,10 @@ class Account:
             yield "iam:CreateServiceLinkedRole", role, {"iam:AWSServiceName": service}
 
     def _named(self, call):
+        """The ids of the resources that it acts on, and that it does not make itself."""
         params = call.params
+        if call.action == "CreatePlacementGroup":
+            return
         for part in (params, *params.get("NetworkInterfaces", [])):
             for key in _NAMING:
                 yield from listed(part.get(key, []))

@@ -26,11 +26,13 @@ class Iam:
     def __init__(self):
         self.iam_roles = {}  # By their names in lower case.
         self.role_of_profile = {}
-        self.role_sessions = {}  # The role and the instance of each key, by the key's id.
+        self.role_sessions = {}  # The role and the instance's id of each key, by the key's id.
 
-    def role_facts(self, instance):
-        profile = (instance.details["profile"] or {"Arn": ""})["Arn"].rpartition("/")[2]
-        role = self.role_of_profile.get(profile)
+    def role_of(self, instance):
+        return (instance.details["profile"] or {"Arn": ""})["Arn"].rpartition("/")[2]
+
+    def role_facts(self, name, instance):
+        role = self.role_of_profile.get(name)
         if not role or not trusts(role.trust, "ec2.amazonaws.com"):
             return {}
         fields = ("AccessKeyId", "SecretAccessKey", "Token")
@@ -39,6 +41,10 @@ class Iam:
         key |= {"Code": "Success", "Type": "AWS-HMAC", "Expiration": stamp(time.time() + 6 * 3600)}
         folder = "iam/security-credentials/"
         return {folder: role.name, folder + role.name: json.dumps(key)}
+
+    def role_variables(self, name):
+        no_key = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+        return {**no_key, "AWS_EC2_METADATA_DISABLED": "false"}
 
     def api_create_role(self, call):
         name = _checked(call.params["RoleName"], 64)

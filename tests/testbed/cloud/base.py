@@ -1,11 +1,14 @@
 """The controls that are the same for every simulated cloud, so that one test drives them all."""
 
-from contextlib import contextmanager
+import os
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import ClassVar
+from unittest.mock import patch
 
 from .catalog import Catalog
 from .fleet import Fleet
+from .metadata import Metadata
 from .service import Service
 
 
@@ -45,13 +48,21 @@ class SimulatedCloud(Service, Catalog, Fleet):
         else's, and are called `name`. Return a function that describes their present state."""
         raise NotImplementedError
 
-    def role_facts(self, instance):
-        """A new key of the instance's role, by its paths in the metadata service. Or nothing."""
+    def role_of(self, instance):
+        """The name that it was launched with as its role, if any."""
+        raise NotImplementedError
+
+    def role_facts(self, name, instance):
+        """A new key of a role for the instance with that id, by its metadata paths. Or nothing."""
+        raise NotImplementedError
+
+    def role_variables(self, name):
+        """Those that turn the SDK from the user's key to the metadata service."""
         raise NotImplementedError
 
     def give_role(self, instance):
         """A host with a role also reaches the API, on its own loopback. Repeat it for a new key."""
-        if facts := self.role_facts(instance):
+        if facts := self.role_facts(self.role_of(instance), instance.id):
             instance.metadata.facts |= facts
             variables = {self.ENDPOINT_VARIABLE: f"http://127.0.0.1:{self.port}"}
             answer = partial(self._answer, machine=instance)
@@ -67,6 +78,15 @@ class SimulatedCloud(Service, Catalog, Fleet):
         plan = roles.plan(roles.owner(Rental(owner=owner)), Grants(**grants))
         roles.make(plan)
         return plan[-1].name
+
+    @contextmanager
+    def client_with_role(self, name, owner):
+        """The laptop has only this role's keys, from a metadata service on its own loopback."""
+        metadata = Metadata(self.name, self.role_facts(name, "i-laptop"))
+        metadata.serve(os.getpid())
+        variables = {**metadata.environment, **self.role_variables(name), "GPULAUNCH_OWNER": owner}
+        with closing(metadata), patch.dict(os.environ, variables):
+            yield
 
     @contextmanager
     def client_cut_off(self, *open_ports):

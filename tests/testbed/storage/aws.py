@@ -5,7 +5,7 @@ import re
 from urllib.parse import parse_qsl, urlsplit
 
 from ..aws import SimulatedAws, checks, wire
-from ..aws.common import new_id, requested_tags
+from ..aws.common import new_id, requested_tags, tag_dict
 from ..cloud import Call, Refusal
 from ..cloud.http import Reply
 from .disks import Disks
@@ -17,8 +17,8 @@ class AwsWithStorage(Disks, SimulatedAws):
     NETWORK_MODEL = "Amazon Elastic Block Store"
     CREATE_DISK, ATTACH_DISK = "CreateVolume", "AttachVolume"
 
-    def __init__(self, bed):
-        super().__init__(bed)
+    def __init__(self, bed, boot=True):
+        super().__init__(bed, boot)
         self.set_up_disks()
         self.targets, self._tokens_of_volumes = {}, {}
 
@@ -94,6 +94,20 @@ class AwsWithStorage(Disks, SimulatedAws):
             return super().refuse(call, refusal)
         body = json.dumps({"ErrorCode": refusal.code, "Message": refusal.message}).encode()
         return Reply(refusal.status, body, {"x-amzn-ErrorType": refusal.code})
+
+    def _needs(self, call):
+        """EFS is judged by a file system's tags."""
+        if call.service != _EFS:
+            yield from super()._needs(call)
+            return
+        action, p = f"{_EFS}:{call.action}", call.params
+        id = self.targets.get(p.get("MountTargetId"), p).get("FileSystemId")
+        held = tag_dict(self.file_systems.get(id, {}).get("Tags"))
+        context = {f"aws:ResourceTag/{key}": value for key, value in held.items()}
+        context |= {f"aws:RequestTag/{k}": v for k, v in tag_dict(p.get("Tags")).items()}
+        yield action, "*", context
+        if call.action == "CreateFileSystem":
+            yield f"{_EFS}:TagResource", "*", {f"{_EFS}:CreateAction": call.action}
 
     def api_create_file_system(self, call):
         if self.api_describe_file_systems(call)["FileSystems"]:
