@@ -58,10 +58,25 @@ def every_job(only: str | None = None) -> dict[str, list[Connection]]:
         return machines.by_job((cloud, _machines_on(cloud, only)) for cloud in clouds)
 
 
+def controllers_on(cloud: str, only: str | None = None) -> list[Machine]:
+    """Return the controllers that are known here, of one job or of all, as the cloud lists them."""
+    found = []
+    for name in (name for each, name in registry.with_controllers(only) if each == cloud):
+        try:
+            with state_dir.impatient(stuck_seconds()):
+                found += registry.controllers(cloud).known(name)
+        except (GpulaunchError, OSError) as error:
+            console.warn(f"{error}\n  The controller of {name} is taken to be as it was last seen.")
+            found += registry.controllers(cloud).known(name, online=False)
+    return found
+
+
 def warn_of_empty_jobs(listed: Collection[str]) -> None:
     """Name the rented jobs that show no machines, and yet were never released."""
     for cloud in registry.ACCOUNTS:
         for name in registry.job_names(cloud):
+            if registry.with_controllers(name):  # The job has a row of its own.
+                continue
             if name in listed or machines.is_changing(name) or tolerant.may_be_live(name):
                 continue
             with suppress(UnreadableRecord, OSError):  # `every_job` has told of these.

@@ -1,18 +1,19 @@
 """How `down` releases one job: as its records say, or else by its tags."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import state_dir
 from ..clouds import billing, registry
+from ..clouds.base import STOPPED
 from ..cluster import machines, mounts
 from ..cluster.connection import Connection
 from ..errors import CloudError, GpulaunchError, MachineError, SupervisorStuck, UnreadableRecord
 from ..runs import handle, tolerant
-from ..runs.controller import loss, results
+from ..runs.controller import leftovers, loss, results
 from ..runs.record import RunRecord, latest_run
 from ..spec.run import check_name
 from ..timeouts import stuck_seconds
@@ -96,18 +97,61 @@ class Release:
     def _by_records(self) -> None:
         name, cloud = self.name, self.cloud
         is_known = bool(machines.is_changing(name) or registry.begun(name) or machines.find(name))
+        is_known |= bool(registry.with_controllers(name))
         if cloud in registry.ACCOUNTS or not (cloud or is_known or _ended_cleanly(name)):
             self._search(is_known)
-        if not (is_known or registry.begun(name) or latest_run(name)):
+        if not (
+            is_known or registry.begun(name) or latest_run(name) or registry.with_controllers(name)
+        ):
             machines.require(name, cloud)
         with machines.going_down(name):
             self._cancel()
-            if conns := machines.find(name, cloud):
-                self._release(conns)
-            for begun in registry.begun(name):  # With machines on their way, or only leftovers.
-                if cloud in (None, begun.name):
-                    begun.mark_released(name)
-                    machines.close(begun, name)
+            with self._without_controllers(()):
+                if conns := machines.find(name, cloud):
+                    self._release(conns)
+                for begun in registry.begun(name):  # With machines on their way, or leftovers.
+                    if cloud in (None, begun.name):
+                        begun.mark_released(name)
+                        machines.close(begun, name)
+
+    @contextmanager
+    def _without_controllers(self, searched: Collection[str]) -> Iterator[bool]:
+        """End the job's rented controllers before the block. Yields whether there were any.
+
+        Besides those that are known here, it looks for them on the clouds in `searched`.
+        """
+        name, is_found = self.name, False
+        clouds = {*searched, *(cloud for cloud, _ in registry.with_controllers(name))}
+        records = leftovers.of_runs(name)
+        if records and not records[-1].host and records[-1].is_in_charge:
+            # Another computer may have made a new one in its place.
+            searched = [*searched, records[-1].cloud]
+        with ExitStack() as stack:
+            for cloud in sorted({*clouds, *searched}):
+                if self.cloud not in (None, cloud):
+                    continue
+                regions = accounts.named_regions(self.flags, cloud)
+                found = registry.controllers_by_tags(cloud, name, regions)
+                if cloud in searched:
+                    found.search(accounts.rental(self.flags, cloud))
+                with suppress(UnreadableRecord, OSError):
+                    if job := registry.rented_job(cloud, name):
+                        found.spare_namesakes(job.job_id)
+                there = found.machines()
+                is_found |= bool(there)
+                if any(map(leftovers.may_hold_results, there)) and (
+                    any(machine.state == STOPPED for machine in there) or found.have_no_workers()
+                ):
+                    self._ask_of_controller(cloud)
+                stack.enter_context(found.ended(_say))
+            yield is_found
+
+    def _ask_of_controller(self, cloud: str) -> None:
+        fetch = f"gpulaunch attach {self.name}"
+        if not tolerant.every_run(self.name):
+            fetch = f"gpulaunch connect {self.name} --cloud {cloud}; {fetch}"
+        problem = f"the controller of {self.name} may hold results that were not fetched"
+        console.confirm(problem, [f"To fetch them, run: {fetch}"], "Delete them?", self.yes)
 
     def _search(self, is_known: bool) -> None:
         """Search by tags: the records may be lost, or the job may come from another client."""
@@ -183,18 +227,23 @@ class Release:
             clouds = [self.cloud]
         elif not (self.cloud or clouds or own or _ended_cleanly(name)):
             clouds = [each for each in registry.ACCOUNTS if registry.account(each).is_configured()]
-        is_found = bool(own)
+        found, unfound = [], []
         for job in (registry.by_tags(cloud, name) for cloud in clouds):
             regions = accounts.named_regions(self.flags, job.cloud)
             if job.find(partial(accounts.rental, self.flags, job.cloud), regions):
-                is_found = True
+                found.append(job)
                 if job.machines():
                     ask(job.job_id)
-                self._release_by_tags(job)
             elif job.folder.exists():
-                is_found = True
-                self._give_up_on(job)
-        if not (is_found or tolerant.every_run(name)):
+                unfound.append(job)
+        # The computer that has a job's keys also knows its controller.
+        foreign = [cloud for cloud in clouds if not registry.by_tags(cloud, name).has_keys]
+        with self._without_controllers(foreign) as had_controller:
+            for job in found:
+                self._release_by_tags(job)
+        for job in unfound:
+            self._give_up_on(job)
+        if not (own or found or unfound or had_controller or tolerant.every_run(name)):
             raise machines.no_such_job(name)
 
     def _release_by_tags(self, job: "JobByTags") -> None:

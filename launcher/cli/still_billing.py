@@ -7,6 +7,7 @@ import click
 
 from .. import state_dir
 from ..clouds import registry
+from ..clouds.base import STOPPED, Machine
 from ..errors import GpulaunchError, NoSuchJob, UnreadableRecord, exit_status
 from ..formatting import count_text, money_text
 from . import console
@@ -23,7 +24,21 @@ def lines(name: str, cloud: str | None = None) -> list[str]:
         if is_known or each == cloud:
             command = f"gpulaunch down {name}{'' if is_known else f' --cloud {each}'}"
             found.append(f"{_what_bills(name, each)} To end that, run: {command}")
+    for each, machine in registry.known_controllers(name):
+        found.append(
+            f"{name} may still have {controller_text(machine)}, on {each}. "
+            f"To end that, run: gpulaunch down {name}"
+        )
     return found
+
+
+def controller_text(machine: Machine) -> str:
+    """Return what bills of a controller."""
+    if machine.state == STOPPED and not machine.bills:
+        return "the disk of its stopped controller"
+    if machine.price is None:
+        return "a controller, at an unknown rate"
+    return f"a controller, at {money_text(machine.price, machine.currency)} an hour"
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from ..parallel import in_parallel
 from ..spec.images import ImageEntry
 from ..spec.rental import Rental
 from ..spec.run import is_name
+from .base import STOPPED
 from .billing import Bill
 from .rented import controller_tags, limits, offers, release_marker, requirements, ssh_ranges, tags
 from .rented.ledger import Ledger
@@ -63,7 +64,14 @@ class Search:
         """How many jobs have each name."""
         living = (instance.tags for there in self.instances.values() for instance in there)
         jobs = {(found.get(tags.JOB, ""), found.get(tags.JOB_ID, "")) for found in living}
+        for found in (instance.tags for instance in self.controllers):
+            jobs.add((found[tags.CONTROLLER], found.get(tags.SUPERVISES, "")))
         return Counter(name for name, _ in jobs)
+
+    @property
+    def supervised(self) -> set[str]:
+        """The jobs whose controller is on. They may get machines at any moment."""
+        return {i.tags[tags.CONTROLLER] for i in self.controllers if i.state != STOPPED}
 
 
 class Account:

@@ -49,6 +49,11 @@ class Bill:
         return next((s.price for s in reversed(self.spans) if s.instance == instance), None)
 
     @property
+    def started(self) -> float:
+        """When the first of it began to bill, or 0 if nothing has."""
+        return min((span.start for span in self._counted()), default=0)
+
+    @property
     def is_prepaid(self) -> bool:
         """Whether the machines were paid for in advance, with their reservation."""
         return bool(self.spans) and all(span.price == 0 for span in self.spans)

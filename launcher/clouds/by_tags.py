@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from .. import records, state_dir
 from ..common.file_tree import remove_tree
@@ -23,7 +24,15 @@ from .rented.ledger import Ledger
 from .rented.service import Service
 
 
-class _UnsavedLedger(Ledger):
+class Unsaved:
+    """Keeps a ledger in memory."""
+
+    @classmethod
+    def like(cls, ledger: Ledger) -> Self:
+        copy = cls.__new__(cls)
+        vars(copy).update(vars(ledger))
+        return copy
+
     def save(self) -> None:
         pass
 
@@ -33,6 +42,10 @@ class _UnsavedLedger(Ledger):
 
     def remove(self) -> None:
         pass
+
+
+class UnsavedLedger(Unsaved, Ledger):
+    pass
 
 
 class JobByTags:
@@ -69,8 +82,7 @@ class JobByTags:
         `rental` is asked for the owner only if the ledger no longer says.
         """
         if known := self._stored():
-            self._ledger = _UnsavedLedger.__new__(_UnsavedLedger)
-            vars(self._ledger).update(vars(known))
+            self._ledger = UnsavedLedger.like(known)
         else:
             self._ledger = self._search(rental, regions)
         return bool(self._ledger)
@@ -145,4 +157,4 @@ class JobByTags:
         else:
             return None
         bill = Bill(self.job, job_id, self.cloud)
-        return _UnsavedLedger(self.cloud, self.job, job_id, found.owner, bill, found.account, where)
+        return UnsavedLedger(self.cloud, self.job, job_id, found.owner, bill, found.account, where)

@@ -1,6 +1,6 @@
 """The clouds by name. Each is imported only when it is used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,13 +9,14 @@ from ..errors import GpulaunchError, UsageError
 from ..spec.rental import Rental
 from ..spec.run import is_name
 from . import handover, keys
-from .base import Cloud, Lapse, RentedJob
+from .base import Cloud, Lapse, Machine, RentedJob
 from .capabilities import CAPABILITIES, Capabilities
 
 if TYPE_CHECKING:
     from .account import Account
     from .by_tags import JobByTags as JobByTags
     from .controllers import Controllers as Controllers
+    from .controllers_by_tags import ControllersByTags
     from .inventory import InventoryCloud
     from .rented.cloud import RentedCloud
     from .rented.service import Service
@@ -65,6 +66,26 @@ def controllers(name: str) -> "Controllers":
     from .controllers import Controllers
 
     return Controllers(service(name))
+
+
+def with_controllers(job: str | None = None) -> list[tuple[str, str]]:
+    """Return the cloud and the name of this job, or of each, if it has a controller known here."""
+    paths = state_dir.home().glob(f"controllers/*/{job or '*'}/*/job.json")
+    found = {(path.parts[-4], path.parts[-3]) for path in paths}
+    return sorted((cloud, name) for cloud, name in found if cloud in ACCOUNTS and is_name(name))
+
+
+def known_controllers(job: str) -> list[tuple[str, Machine]]:
+    """Return a job's rented controllers as they were last seen, each with its cloud."""
+    clouds = [cloud for cloud, _ in with_controllers(job)]
+    return [(cloud, m) for cloud in clouds for m in controllers(cloud).known(job, online=False)]
+
+
+def controllers_by_tags(cloud: str, job: str, regions: Sequence[str]) -> "ControllersByTags":
+    """Return the way to end a job's controllers that needs no login, and none of their files."""
+    from .controllers_by_tags import ControllersByTags
+
+    return ControllersByTags(service(cloud), job, regions)
 
 
 def keep_keys_renewed(cloud: str, job: str, warn: Callable[[str], None]) -> None:

@@ -40,6 +40,8 @@ class Receipt:
     is_prepaid: bool = False
     goodput: float | None = None  # The share of the machines' paid time that trained, and was kept.
     overhead: dict[str, float] = field(default_factory=dict)  # The shares of the rest, by phase.
+    # The share of `cost` that is not the machines', by kind, such as "controller".
+    extras: dict[str, float] = field(default_factory=dict)
 
 
 class _Interval(NamedTuple):
@@ -65,7 +67,7 @@ def receipt(record: RunRecord) -> Receipt:
             part.cost += bill.cost(start, stop) or 0
     shares = _shares(intervals, bill)
     return Receipt(
-        is_paid=bool(bill and bill.spans),
+        is_paid=bool(bill and bill.started),
         currency=bill.currency if bill else "",
         cost=total,
         rate=bill.rate() if bill and not record.is_over else None,
@@ -73,6 +75,7 @@ def receipt(record: RunRecord) -> Receipt:
         is_prepaid=bool(bill and bill.is_prepaid),
         goodput=shares.pop(TRAINING, None),
         overhead=shares,
+        extras=bill.extra_costs(record.started, end) if bill else {},
     )
 
 

@@ -35,8 +35,8 @@ def cost(name: str | None, as_json: bool) -> None:
     mirrors.refresh_all([name] if name else run_names())
     listing.every_job(name and check_name(name))  # To learn which have ended or are damaged.
     bills = [*archived(name or "*", console.warn), *(job.bill for job in registry.rented_jobs())]
-    found = [bill for bill in bills if bill.spans and name in (None, bill.job)]
-    jobs = [_bill_json(bill) for bill in sorted(found, key=lambda bill: bill.spans[0].start)]
+    found = [bill for bill in bills if bill.started and name in (None, bill.job)]
+    jobs = [_bill_json(bill) for bill in sorted(found, key=lambda bill: bill.started)]
     runs = list(filter(None, map(tolerant.readable, tolerant.every_run(name)))) if name else []
     if name and registry.damage(name):
         runs = []  # Their receipts need the job's record.
@@ -140,7 +140,7 @@ def _bill_json(bill: Bill) -> dict[str, Any]:
     return {
         "name": bill.job,
         "cloud": bill.cloud,
-        "started": bill.spans[0].start,
+        "started": bill.started,
         "machine_hours": sum((span.end or now) - span.start for span in bill.spans) / 3600,
         "cost": bill.cost(0, now),
         "rate": bill.rate(),

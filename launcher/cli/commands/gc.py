@@ -6,11 +6,13 @@ import click
 
 from ...clouds import registry
 from ...clouds.account import Account, Resource
+from ...clouds.base import Machine
 from ...cluster import machines
 from ...errors import CloudError
 from ...formatting import count_text
 from ...runs import tolerant
-from .. import accounts, console, options
+from ...runs.controller import leftovers
+from .. import accounts, console, listing, options
 
 
 @click.command()
@@ -26,12 +28,15 @@ def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
     releases them. Nothing is touched that lacks your gpulaunch tags.
     """
     found: list[tuple[Account, Resource]] = []
+    unused: list[tuple[str, Machine]] = []
     ended = []
     for account, chosen in accounts.each(flags):
         known = registry.rented_jobs((account.name,))
         busy = set(filter(_may_be_busy, registry.job_names(account.name)))
         search = accounts.search(account, chosen, flags)
+        busy |= search.supervised
         found += [(account, left) for left in account.leftovers(search, busy)]
+        unused += _unused_controllers(account)
         for name, count in sorted(search.jobs.items()):
             size = f"{count_text(count, 'machine')} on {account.name}"
             console.say(f"{name} has {size}; `gpulaunch down {name}` releases them.")
@@ -41,11 +46,16 @@ def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
             if was_searched and job.job not in {*busy, *search.jobs}:
                 ended.append(job)
     rows = [_json(account, resource) for account, resource in found]
+    of_controllers = [_controller_json(cloud, machine) for cloud, machine in unused]
+    rows = [*of_controllers, *rows]
     if not dry_run:
         if rows:
             lines = [f"{_text(row)} on {row['cloud']}" for row in rows]
             console.confirm("these are left over:", lines, "Delete them?", yes)
-        for row, (account, resource) in zip(rows, found, strict=True):
+        for row, (name, machine) in zip(of_controllers, unused, strict=True):
+            registry.controllers(name).release(machine)
+            row["deleted"] = True
+        for row, (account, resource) in zip(rows[len(unused) :], found, strict=True):
             row["deleted"] = account.delete(resource)
         for job in ended:
             cloud = registry.get(job.cloud)
@@ -56,6 +66,19 @@ def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
     console.report(as_json, rows, "\n".join(lines) or "Nothing is left over.")
     if not dry_run and any(row["bills"] and not row["deleted"] for row in rows):
         raise CloudError("some leftovers still bill", "Run `gpulaunch gc` again in a few minutes.")
+
+
+def _unused_controllers(account: Account) -> list[tuple[str, Machine]]:
+    """Return the controllers that no run needs, with their cloud, and name the others."""
+    unused = []
+    for machine in listing.controllers_on(account.name):
+        name = machine.job
+        if not (leftovers.may_hold_results(machine) or tolerant.may_be_live(name)):
+            unused.append((account.name, machine))
+        else:
+            what = f"a {machine.state} controller on {account.name}, which may hold results"
+            console.say(f"{name} has {what}; `gpulaunch down {name}` releases it.")
+    return unused
 
 
 def _may_be_busy(name: str) -> bool:
@@ -70,6 +93,11 @@ def _may_be_busy(name: str) -> bool:
 def _text(row: dict[str, Any]) -> str:
     job = "" if row["job"] is None else f" of {row['job']}"
     return f"{row['kind']} {row['id']}{job} in {row['region']}{' (billed)' if row['bills'] else ''}"
+
+
+def _controller_json(cloud: str, machine: Machine) -> dict[str, Any]:
+    where = {"cloud": cloud, "region": machine.region, "kind": "controller", "id": machine.id}
+    return {**where, "job": machine.job, "bills": True, "deleted": False}
 
 
 def _json(account: Account, resource: Resource) -> dict[str, Any]:

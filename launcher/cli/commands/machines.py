@@ -151,6 +151,7 @@ def _all_jobs(cloud: str | None, flags: dict[str, Any], yes: bool) -> tuple[list
     else:
         for each in [cloud] if cloud else CLOUDS:
             names.update(registry.job_names(each))
+        names.update(name for each, name in registry.with_controllers() if cloud in (None, each))
         for last in filter(None, map(tolerant.last_run, run_names())):
             if (not last.is_over or mirrors.of(last.name)) and cloud in (None, last.spec.cloud):
                 names.add(last.name)

@@ -15,7 +15,7 @@ from ...formatting import count_text, duration_text, money_text
 from ...runs import risks, tolerant
 from ...runs.record import RunRecord, run_names
 from ...spec.run import CLOUDS, check_name
-from .. import console, listing, mirrors, options
+from .. import console, listing, mirrors, options, still_billing
 from ..views import safety, summary
 
 
@@ -30,7 +30,9 @@ def ls(everything: bool, as_json: bool, **flags: Any) -> None:
     listing.search(cloud, flags, must=True)
     mirrors.refresh_all(run_names())
     found = listing.every_job()
-    jobs = [job_json(name, found.get(name, [])) for name in sorted({*found, *run_names()})]
+    supervised = {m.job for each in registry.ACCOUNTS for m in listing.controllers_on(each)}
+    names = {*found, *run_names(), *supervised}
+    jobs = [job_json(name, found.get(name, [])) for name in sorted(names)]
     known = [job for job in jobs if cloud in (None, job["cloud"])]
     jobs = [job for job in known if everything or job["state"] != "released"]
     if as_json:
@@ -70,10 +72,14 @@ def status(name: str, watch: bool, as_json: bool) -> None:
 
         live.watch(last.files, mirrors.keeping_up(last))
         last = last.files.load()
+    if not last or last.is_over:
+        for cloud in registry.ACCOUNTS:
+            listing.controllers_on(cloud, name)
     try:
         # A controller's supervisor has just said which machines there are.
         is_told = bool(mirror and last and not last.is_over and not last.files.unwatched_since)
-        conns = machines.find(name, online=not is_told) if last else machines.require(name)
+        is_known = last or registry.with_controllers(name)
+        conns = machines.find(name, online=not is_told) if is_known else machines.require(name)
     except CloudError as error:
         _as_last_seen(error)
         conns = machines.find(name, online=False)
@@ -104,6 +110,8 @@ def status(name: str, watch: bool, as_json: bool) -> None:
     if job["region"]:
         market = "spot" if job["spot"] else "on-demand"
         console.result(f"{market} {job['instance_type']} in {job['zone']}: {job['billing']}")
+    elif job["billing"]:
+        console.result(f"Still billing: {job['billing']}")
     rented = registry.rented_job(job["cloud"], name) if job["cloud"] else None
     for line in summary.limit_lines(rented, last):
         console.result(line)
@@ -119,7 +127,8 @@ def status(name: str, watch: bool, as_json: bool) -> None:
 def job_json(name: str, conns: Sequence[Connection]) -> dict[str, Any]:
     name = conns[0].machine.job if conns else name
     last = tolerant.last_run(name)
-    states = {conn.machine.state for conn in conns}
+    controllers = [machine for _, machine in registry.known_controllers(name)]
+    states = {machine.state for machine in [conn.machine for conn in conns] or controllers}
     if (last and not last.is_over) or (not last and _is_supervised(name)):
         state = "running"
     else:
@@ -135,13 +144,14 @@ def job_json(name: str, conns: Sequence[Connection]) -> dict[str, Any]:
         "created": conns[0].machine.created if conns else None,
         "run": _run_json(last, conns) if last else None,
         "risks": safety.risks_json(risks.of_job(cloud, name, last)),
-        **_rented_json([conn.machine for conn in conns if conn.machine.region]),
+        **_rented_json([conn.machine for conn in conns if conn.machine.region], controllers),
     }
 
 
 def _cloud_of(name: str) -> str | None:
     """Return the cloud of a job that has a record, though it shows no machines."""
-    return next((cloud for cloud in registry.ACCOUNTS if name in registry.job_names(cloud)), None)
+    clouds = [cloud for cloud in registry.ACCOUNTS if name in registry.job_names(cloud)]
+    return next(iter(clouds or dict(registry.with_controllers(name))), None)
 
 
 def _is_supervised(name: str) -> bool:
@@ -156,7 +166,7 @@ def _run_json(record: RunRecord, conns: Sequence[Connection]) -> dict[str, Any] 
         return None
 
 
-def _rented_json(rented: Sequence[Machine]) -> dict[str, Any]:
+def _rented_json(rented: Sequence[Machine], controllers: Sequence[Machine]) -> dict[str, Any]:
     first = rented[0] if rented else None
     prices = [machine.price for machine in rented if machine.state != STOPPED or machine.bills]
     rate = None if None in prices or not first else round(sum(filter(None, prices)), 6)
@@ -166,12 +176,19 @@ def _rented_json(rented: Sequence[Machine]) -> dict[str, Any]:
     if stopped := [machine for machine in rented if machine.state == STOPPED and not machine.bills]:
         billing.append(f"{count_text(len(stopped), 'disk')} of stopped machines")
     billing += dict.fromkeys(machine.note for machine in rented if machine.bills)
+    billing += map(still_billing.controller_text, controllers)
     keys = ("region", "zone", "instance_type", "spot", "currency")
     return {
         **{key: getattr(first, key) if first else None for key in keys},
         "price": rate,
         "billing": "; ".join(billing) or None,
+        "controllers": [_controller_json(machine) for machine in controllers],
     }
+
+
+def _controller_json(machine: Machine) -> dict[str, Any]:
+    keys = ("id", "state", "region", "instance_type", "price", "currency")
+    return {key: getattr(machine, key) for key in keys}
 
 
 def _as_last_seen(error: CloudError) -> None:

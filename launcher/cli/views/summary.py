@@ -117,7 +117,11 @@ def receipt_lines(record: RunRecord) -> list[str]:
         return []
     total = f"  cost         {money_text(paid.cost, paid.currency)} for compute"
     if paid.is_prepaid:
-        total += ", which is prepaid"
+        total += " besides the prepaid machines" if paid.extras else ", which is prepaid"
+    total += "".join(
+        f", with {money_text(cost, paid.currency)} for the {kind}"
+        for kind, cost in paid.extras.items()
+    )
     lines = [total if paid.is_paid else "  time"]
     for name, part in paid.parts.items():
         if part.seconds >= 0.05:

@@ -215,7 +215,7 @@ class ControllerLedger(Ledger):
 
     @classmethod
     def _read(cls, path: Path) -> Self | None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             return records.read_record(path, cls)
         return None
 

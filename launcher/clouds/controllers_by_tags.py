@@ -1,0 +1,126 @@
+"""Ending a job's controllers from outside, for a `down` that could not ask them to end the run.
+
+To a controller that lives, released machines look like preempted ones. So it goes first. Its last
+request may still bring machines after that, so the job's are then listed again.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..errors import GpulaunchError
+from ..spec.rental import Rental
+from ..spec.run import is_name
+from ..timeouts import settle_seconds
+from .account import Account
+from .base import STOPPED, Machine
+from .billing import Bill
+from .by_tags import Unsaved, UnsavedLedger
+from .controllers import Controllers
+from .rented import cleanup, controller_tags, listing, release_marker, tags
+from .rented.ledger import ControllerLedger
+from .rented.service import GONE, Service
+
+
+class _UnsavedControllerLedger(Unsaved, ControllerLedger):
+    pass
+
+
+class ControllersByTags:
+    """The controllers of one job's name at one cloud. Like `JobByTags`, it needs no files."""
+
+    def __init__(self, service: Service, job: str, regions: Sequence[str]) -> None:
+        """`regions` are those to search. With none, all are."""
+        self._service, self._job, self._regions = service, job, regions
+        self._ledgers: dict[str, ControllerLedger] = {}
+        for known in ControllerLedger.of_job(service.name, job):
+            self._add(known)
+
+    def search(self, rental: Rental) -> None:
+        """Add those that this computer does not know."""
+        found = Account(self._service).search(rental, self._regions)
+        for instance in found.controllers:
+            new = controller_tags.ledger_from(
+                self._service.name, found.account, found.owner, instance
+            )
+            if new and new.job == self._job:
+                self._add(new)
+
+    def spare_namesakes(self, job_id: str) -> None:
+        """Leave out any whose job has machines, and is not the one with this id."""
+        for key, ledger in list(self._ledgers.items()):
+            if ledger.supervises != job_id and self._has_machines(ledger):
+                del self._ledgers[key]
+
+    def machines(self) -> list[Machine]:
+        for ledger in self._ledgers.values():
+            listing.refresh(self._service, ledger)
+        return [m for each in self._ledgers.values() for m in listing.machines(each, False)]
+
+    def have_no_workers(self) -> bool:
+        """Return whether their jobs have no machines, as after the end of a run."""
+        return not any(map(self._has_machines, self._ledgers.values()))
+
+    @contextmanager
+    def ended(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Terminate them before the block, which releases the job, and clean up after it."""
+        failure, was_acting = None, False
+        for ledger in self._ledgers.values():
+            try:
+                was_acting |= self._terminate(ledger, say)
+            except GpulaunchError as error:  # The machines cost far more, so they must still go.
+                failure = error
+        listed_by = time.monotonic() + settle_seconds()
+        yield
+        if was_acting and (left := listed_by - time.monotonic()) > 0:
+            if left > 5:
+                say(f"Looking again in {left:.0f} s, for what the controller may have rented last.")
+            time.sleep(left)
+        for ledger in self._ledgers.values():
+            self._release_job(ledger, say)
+        if failure:
+            raise failure
+        for ledger in self._ledgers.values():
+            cleanup.close(self._service, ledger, say)
+            with suppress(OSError):  # Its keys open nothing now, and the next `ls` removes them.
+                Controllers(self._service).close(self._job, ledger.job_id)
+
+    def _add(self, ledger: ControllerLedger) -> None:
+        own = ControllerLedger.own()
+        if not own or own.job_id != ledger.job_id:  # It would end itself, and leave all else.
+            self._ledgers.setdefault(ledger.job_id, _UnsavedControllerLedger.like(ledger))
+
+    def _terminate(self, ledger: ControllerLedger, say: Callable[[str], None]) -> bool:
+        """Return whether it was running."""
+        listing.refresh(self._service, ledger)
+        is_running = any(each.state != STOPPED for each in ledger.seen.values())
+        if is_running and is_name(ledger.supervises):
+            release_marker.leave(self._service, self._its_job(ledger, ledger.regions[-1]), say)
+        cleanup.undo(self._service, ledger, say)
+        cleanup.release(self._service, ledger, list(ledger.seen), say)
+        return is_running
+
+    def _release_job(self, ledger: ControllerLedger, say: Callable[[str], None]) -> None:
+        """Release all that has the id of the controller's job, in whichever region."""
+        if not is_name(ledger.supervises):
+            return
+        found = Account(self._service).search(Rental(owner=ledger.owner), self._regions)
+        regions = {
+            region
+            for region, instances in found.instances.items()
+            if any(each.tags.get(tags.JOB_ID) == ledger.supervises for each in instances)
+        }
+        for region in sorted({*regions, *ledger.regions[-1:]}):
+            cleanup.close(self._service, self._its_job(ledger, region), say)
+        for region, error in sorted(found.failures.items()):
+            say(f"warning: {region} was not searched again: {str(error).splitlines()[0]}")
+
+    def _has_machines(self, ledger: ControllerLedger) -> bool:
+        wanted = tags.of_job(ledger.owner, self._job, ledger.supervises)
+        listed = [i for r in ledger.regions[-1:] for i in self._service.instances(r, wanted)]
+        return any(instance.state != GONE for instance in listed)
+
+    def _its_job(self, ledger: ControllerLedger, region: str) -> UnsavedLedger:
+        cloud, job, job_id = ledger.cloud, ledger.job, ledger.supervises
+        bill = Bill(job, job_id, cloud)
+        return UnsavedLedger(cloud, job, job_id, ledger.owner, bill, ledger.account, [region])
