@@ -62,6 +62,9 @@ def controllers_on(cloud: str, only: str | None = None) -> list[Machine]:
     """Return the controllers that are known here, of one job or of all, as the cloud lists them."""
     found = []
     for name in (name for each, name in registry.with_controllers(only) if each == cloud):
+        for problem in registry.controllers(cloud).damage(name):
+            advice = f"The controller of {name} may bill. To find it: gpulaunch ls --cloud {cloud}"
+            console.warn(f"{problem}\n  {advice}")
         try:
             with state_dir.impatient(stuck_seconds()):
                 found += registry.controllers(cloud).known(name)

@@ -118,22 +118,21 @@ class Release:
     def _without_controllers(self, searched: Collection[str]) -> Iterator[bool]:
         """End the job's rented controllers before the block. Yields whether there were any.
 
-        Besides those that are known here, it looks for them on the clouds in `searched`.
+        It searches the clouds in `searched`, and those on which the job is known to have had one:
+        another computer may have made a new one in its place.
         """
         name, is_found = self.name, False
         clouds = {*searched, *(cloud for cloud, _ in registry.with_controllers(name))}
         records = leftovers.of_runs(name)
         if records and not records[-1].host and records[-1].is_in_charge:
-            # Another computer may have made a new one in its place.
-            searched = [*searched, records[-1].cloud]
+            clouds.add(records[-1].cloud)
         with ExitStack() as stack:
-            for cloud in sorted({*clouds, *searched}):
+            for cloud in sorted(clouds):
                 if self.cloud not in (None, cloud):
                     continue
                 regions = accounts.named_regions(self.flags, cloud)
                 found = registry.controllers_by_tags(cloud, name, regions)
-                if cloud in searched:
-                    found.search(accounts.rental(self.flags, cloud))
+                found.search(accounts.rental(self.flags, cloud))
                 with suppress(UnreadableRecord, OSError):
                     if job := registry.rented_job(cloud, name):
                         found.spare_namesakes(job.job_id)

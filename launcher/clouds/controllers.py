@@ -146,6 +146,10 @@ class Controllers:
                 found += listing.machines(ledger)
         return found
 
+    def damage(self, job: str) -> list[str]:
+        """Return what is wrong with the record of each controller that `known` has to leave out."""
+        return list(ControllerLedger.damage(self.cloud, job).values())
+
     def find(self, job: str, rental: Rental, regions: Sequence[str] = ()) -> list[Machine]:
         """Search by tags for the job's controllers, of `rental.owner` or else of the user.
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from ..common.file_tree import remove_tree
 from ..errors import GpulaunchError
 from ..spec.rental import Rental
 from ..spec.run import is_name
@@ -33,12 +34,14 @@ class ControllersByTags:
         """`regions` are those to search. With none, all are."""
         self._service, self._job, self._regions = service, job, regions
         self._ledgers: dict[str, ControllerLedger] = {}
+        self._is_searched = False  # In every region.
         for known in ControllerLedger.of_job(service.name, job):
             self._add(known)
 
     def search(self, rental: Rental) -> None:
         """Add those that this computer does not know."""
         found = Account(self._service).search(rental, self._regions)
+        self._is_searched = not (found.failures or self._regions)
         for instance in found.controllers:
             new = controller_tags.ledger_from(
                 self._service.name, found.account, found.owner, instance
@@ -84,6 +87,10 @@ class ControllersByTags:
             cleanup.close(self._service, ledger, say)
             with suppress(OSError):  # Its keys open nothing now, and the next `ls` removes them.
                 Controllers(self._service).close(self._job, ledger.job_id)
+        for folder in ControllerLedger.damage(self._service.name, self._job):
+            if self._is_searched:
+                with suppress(OSError):
+                    remove_tree(str(folder))
 
     def _add(self, ledger: ControllerLedger) -> None:
         own = ControllerLedger.own()

@@ -76,9 +76,9 @@ def test_it_is_on_the_bill_and_in_the_budget_and_ls_shows_what_is_left(cli, clou
 
 
 @pytest.mark.each_cloud
-@pytest.mark.sample("aws-empty", "aliyun-unwritable")
-@pytest.mark.parametrize("home_is", ["empty", "unwritable"])
-def test_down_by_tags_ends_it_first_and_lists_again(cli, cloud, tmp_path, home_is):
+@pytest.mark.sample("aws-empty", "aliyun-damaged")
+@pytest.mark.parametrize("home_is", ["empty", "damaged"])
+def test_down_by_tags_ends_it_first_and_lists_again(cli, cloud, home, tmp_path, home_is):
     up(cli, cloud)
     [worker] = cloud.living()
     controller = rent(cloud)
@@ -92,11 +92,14 @@ def test_down_by_tags_ends_it_first_and_lists_again(cli, cloud, tmp_path, home_i
             late.unlisted = 0
 
     cloud.before_call.append(list_late)
-    elsewhere = tmp_path / "second computer"
-    if home_is == "unwritable":
-        elsewhere.write_text("")
+    if home_is == "damaged":
+        for record in home.rglob("job.json"):
+            record.write_text("{")
+        assert f"The controller of {NAME} may bill" in cli("ls").stderr
+    else:
+        home = tmp_path / "second computer"
 
-    cli("down", NAME, "--cloud", cloud.name, env={"GPULAUNCH_HOME": str(elsewhere)})
+    cli("down", NAME, "--cloud", cloud.name, env={"GPULAUNCH_HOME": str(home)})
 
     assert cloud.leftovers() == []
     assert cloud.instances[controller.id].ended_at < worker.ended_at

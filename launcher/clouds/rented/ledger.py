@@ -3,7 +3,6 @@
 The cloud's tags say what exists. The ledger says what is on its way, and what it has cost.
 """
 
-import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -200,13 +199,18 @@ class ControllerLedger(Ledger):
 
     @classmethod
     def of_job(cls, cloud: str, job: str | None) -> list[Self]:
-        """Return those of a job, or of all. One that cannot be read is found again by its tags."""
+        """Return those of a job, or of all, that can be read."""
         found = []
-        pattern = f"{CONTROLLERS}/{cloud}/{job or '*'}/*/{_RECORD}"
-        for path in sorted(glob.glob(pattern, root_dir=state_dir.home())):
+        for path in _controller_records(cloud, job):
             with suppress(UnreadableRecord):
-                found.append(cls._read(state_dir.home() / path))
+                found.append(cls._read(path))
         return list(filter(None, found))
+
+    @classmethod
+    def damage(cls, cloud: str, job: str) -> dict[Path, str]:
+        """Return the folder of each of a job's that cannot be read, and what is wrong with it."""
+        paths = _controller_records(cloud, job)
+        return {p.parent: problem for p in paths if (problem := records.why_unreadable(p, cls))}
 
     @classmethod
     def own(cls) -> Self | None:
@@ -215,7 +219,7 @@ class ControllerLedger(Ledger):
 
     @classmethod
     def _read(cls, path: Path) -> Self | None:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(FileNotFoundError):
             return records.read_record(path, cls)
         return None
 
@@ -246,6 +250,10 @@ class Closed(MachineError):
 
 def _folder(cloud: str, job: str) -> Path:
     return state_dir.home() / cloud / job
+
+
+def _controller_records(cloud: str, job: str | None) -> list[Path]:
+    return sorted(state_dir.home().glob(f"{CONTROLLERS}/{cloud}/{job or '*'}/*/{_RECORD}"))
 
 
 def _controller_folder(cloud: str, job: str, controller_id: str) -> Path:
