@@ -37,6 +37,7 @@ class Release:
     forget: bool
     _has_tried_cancelling: bool = False
     _has_asked: bool = False
+    _may_delete_controller: bool = False
 
     def run(self) -> bool:
         """Release the job. Returns whether its records could be used.
@@ -86,6 +87,7 @@ class Release:
         if problem:
             doubt = f"{controller.label} may hold results that were not fetched:"
             console.confirm(doubt, problem.splitlines(), "Delete them?", self.yes)
+            self._may_delete_controller = True
         try:
             results.release(mirror)
         except (MachineError, OSError) as error:
@@ -138,6 +140,7 @@ class Release:
                         found.spare_namesakes(job.job_id)
                 there = found.machines()
                 is_found |= bool(there)
+                # As with a job's machines, only a run that has ended leaves results to ask about.
                 if any(map(leftovers.may_hold_results, there)) and (
                     any(machine.state == STOPPED for machine in there) or found.have_no_workers()
                 ):
@@ -146,9 +149,9 @@ class Release:
             yield is_found
 
     def _ask_of_controller(self, cloud: str) -> None:
-        fetch = f"gpulaunch attach {self.name}"
-        if not tolerant.every_run(self.name):
-            fetch = f"gpulaunch connect {self.name} --cloud {cloud}; {fetch}"
+        if self._may_delete_controller:
+            return
+        fetch = f"gpulaunch connect {self.name} --cloud {cloud}; gpulaunch attach {self.name}"
         problem = f"the controller of {self.name} may hold results that were not fetched"
         console.confirm(problem, [f"To fetch them, run: {fetch}"], "Delete them?", self.yes)
 

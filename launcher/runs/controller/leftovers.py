@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from ...clouds.base import Machine
+from ...clouds.base import STOPPED, Machine
 from ...errors import UnreadableRecord
 from .. import tolerant
 from .location import COPYING, PREPARING, RELEASED, Controller
@@ -20,4 +20,6 @@ def of_runs(job: str) -> list[Controller]:
 def may_hold_results(machine: Machine) -> bool:
     """Return False only if it is known never to have had a run, or to have given it back."""
     stages = [each.stage for each in of_runs(machine.job) if each.id == machine.job_id]
-    return not stages or stages[-1] not in (PREPARING, COPYING, RELEASED)
+    if stages[-1:] == [RELEASED]:  # One that did not answer is stopped, with all that it has.
+        return machine.state == STOPPED
+    return not stages or stages[-1] not in (PREPARING, COPYING)
