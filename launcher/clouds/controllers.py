@@ -7,8 +7,8 @@ boots while its job's machines do, and nothing that lists or releases those can 
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 
 from .. import records, state_dir
@@ -20,6 +20,7 @@ from .account import Account
 from .base import RUNNING, STOPPED, Machine, Observer, Preview
 from .billing import Bill
 from .rented import (
+    access,
     cleanup,
     controller_lifetime,
     controller_links,
@@ -205,6 +206,31 @@ class Controllers:
                 with self._lock(known.job_id):
                     if ledger := known.stored():
                         self._close(ledger, _NOBODY)
+
+    def tag_login(self, machine: Machine) -> None:
+        """Put the host key of one of the job's machines in a tag, for `tagged_logins`."""
+        _, _, pin = access.current(self.cloud, machine)
+        login = controller_tags.of_login(machine.facts.user, pin)
+        self._service.tag(machine.region, machine.id, login)
+
+    @contextmanager
+    def tagged_logins(self, job: str) -> Iterator[None]:
+        """Within the block, the machines that a lost controller has rented can be logged in to.
+
+        Of their facts only the folders are known, so those pins are not kept.
+        """
+        ledger, guessed = Ledger.load(self.cloud, job), []
+        try:
+            for instance in listing.refresh(self._service, ledger) if ledger else ():
+                assert ledger
+                keys = Keys(ledger.folder)
+                if not keys.pin(instance.id) and (pin := controller_tags.pin_from(instance)):
+                    guessed.append((keys, instance.id))
+                    keys.set_pin(instance.id, pin)
+            yield
+        finally:
+            for keys, key in guessed:
+                keys.drop_pin(key)
 
     # On the controller. Anywhere else, these do nothing.
 

@@ -14,11 +14,12 @@ if __name__ == "__main__":
     is_restart = fork_supervisor(name, number)  # Before the slow imports, as the launcher waits.
     from ..runs import deferred
     from ..runs.record import RunFiles
-    from .controller import handover
+    from .controller import handover, takeback
     from .loop import Supervisor
 
     gc.freeze()  # The launcher waits for this process's exit, and so for its last collection.
     record = RunFiles(name, number).load()
     if not record.is_over and handover.finish(record):
         deferred.enable()
-        Supervisor(record).supervise(sys.argv[3] == "first" and not is_restart, is_restart)
+        if current := takeback.take_back(record):
+            Supervisor(current).supervise(sys.argv[3] == "first" and not is_restart, is_restart)

@@ -32,6 +32,7 @@ from ..runs.record import (
 from ..runs.snapshot import Snapshot
 from .checkpoints.backup import Backup
 from .context import RunContext, show_awake
+from .controller import replication
 from .controller.preparing import Preparer
 from .executor import ActionExecutor
 from .folders import FolderKeeper
@@ -92,7 +93,6 @@ class Supervisor:
             if is_restart:
                 self._provisioner.retry_cloud(self._ask_cloud, ctx.is_cancel_requested)
             if not is_first:
-                self._preparer.replace_lost()
                 self._take_over()
             if not ctx.policy.is_over:
                 self._run_policy()
@@ -167,6 +167,8 @@ class Supervisor:
         self._liveness.start()
         self._executor.start()
         self._preparer.start()
+        if ctx.controller_paths:
+            in_background(replication.keep_up, ctx, lambda: self._liveness.with_daemon)
         heard = self._cancel_request()
         self._handle(events.Opened(self._tick(), bool(heard), bool(heard and heard.may_save)))
         ticked = time.monotonic()

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from gpulaunch import records
-from gpulaunch.runs.controller.location import CONTROLLERS_FOLDER
+from gpulaunch.runs.controller.location import CONTROLLERS_FOLDER, Controller
 from gpulaunch.runs.record import RunRecord
-from support import eventually, find
+from support import eventually, find, write
 
 # Keeps a user's table in a file, as cron's own does elsewhere.
 _CRONTAB = """\
@@ -73,6 +73,14 @@ class Away:
         """The ids, on the host, of the processes that hold the run's lock."""
         script = "find /proc/[0-9]*/fd -lname '*/supervisor.lock' 2>/dev/null || true"
         return sorted({int(Path(path).parts[2]) for path in self.host.root(script).split()})
+
+
+def hand_over(drill, workers, boss, *options):
+    """Start the drill's run on these hosts, and return once `boss` supervises it."""
+    hosts = write("hosts.txt", "".join(f"{host.name}\n" for host in workers))
+    drill.start("--hosts", hosts, "--controller", boss.name, *options, script=("--every", 10))
+    assert Controller.load(drill.record.files).is_in_charge, drill.said
+    return Away(boss)
 
 
 def flag(hosts, name):

@@ -13,7 +13,7 @@ from controller.away import Away, flag
 from gpulaunch import records
 from gpulaunch.runs.handle import Run
 from supervisor import lockstep
-from supervisor.drill import Drill, on
+from supervisor.drill import Drill
 from support import eventually, find, write
 from testbed.bed import USER, new_key
 

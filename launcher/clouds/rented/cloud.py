@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ... import state_dir
+from ...common.state_files import write_private
 from ...errors import GpulaunchError, MachineError, NoCapacity, UsageError
 from ...formatting import money_text
 from ...remote.channel import Channel
@@ -135,7 +136,10 @@ class RentedCloud:
         count = request.count or 1
         found = self._candidates(rental, count)
         _asked.clear()
+        keys = {}
         if ledger := self.ledger(job):  # Its machines are gone, but it may have left something.
+            if ledger.job_id == job_id:  # A client that handed the wait over has these keys too.
+                keys = access.Keys(ledger.folder).saved()
             cleanup.close(service, ledger, observer.say)
         for region in dict.fromkeys(offer.region for offer in found.offers):
             named = service.instances(region, {tags.OWNER: found.owner, tags.JOB: job})
@@ -146,6 +150,8 @@ class RentedCloud:
         ledger.max_cost = rental.max_cost
         ledger.idle_timeout = rental.idle_timeout
         ledger.save()
+        for path, data in keys.items():
+            write_private(str(path), data)
         controller_links.set_handed_over(self.name, job, False)
         controller_links.join(service, ledger, rental, {offer.region for offer in found.offers})
         try:

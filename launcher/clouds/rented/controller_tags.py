@@ -56,9 +56,15 @@ def adopt(cloud: str, account: str, owner: str, instance: Instance) -> str:
 def pin_login(ledger: ControllerLedger, instance: Instance) -> None:
     """Pin the host key that a controller's tag names, unless one is pinned already."""
     keys = Keys(ledger.folder)
-    login = _LOGIN.fullmatch(instance.tags.get(tags.LOGIN, ""))
-    if login and not ledger.template and not keys.pin(instance.id):
-        user = login["user"]
-        home = "/root" if user == "root" else f"/home/{user}"
-        facts = Facts(0, instance.private_address, "", "", home, home, user, gpus=0, cpus=1)
-        keys.set_pin(instance.id, Pin([login["host_key"]], facts))
+    if not ledger.template and not keys.pin(instance.id) and (pin := pin_from(instance)):
+        keys.set_pin(instance.id, pin)
+
+
+def pin_from(instance: Instance) -> Pin | None:
+    """Return the host key and the folders that an instance's tag names."""
+    if not (login := _LOGIN.fullmatch(instance.tags.get(tags.LOGIN, ""))):
+        return None
+    user = login["user"]
+    home = "/root" if user == "root" else f"/home/{user}"
+    facts = Facts(0, instance.private_address, "", "", home, home, user, gpus=0, cpus=1)
+    return Pin([login["host_key"]], facts)

@@ -79,6 +79,13 @@ class Follower:
             warning = loss.give_up(record, self.mirror.controller, error)
             self.mirror.observer.say(f"warning: {warning}")
             return
+        if loss.has_gone_silent(record, controller := self.mirror.controller):
+            loss.take_back(record, controller)
+            self.mirror.observer.say(
+                f"warning: neither this computer nor the machines hear from {controller.label}, "
+                f"so this computer takes the run back. {loss.left_on_host(controller)}"
+            )
+            return
         fate = "Its results are there" if record.is_over else "The run may well be going on"
         raise MachineError(
             str(error),

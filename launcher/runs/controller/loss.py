@@ -10,9 +10,11 @@ from ...cluster.connection import Connection
 from ...errors import GpulaunchError, MachineError, RunCancelled, UnreadableRecord
 from ...parallel import on_all
 from ...plan.facts import RunPaths
+from ...timeouts import reconnect_seconds
 from .. import cancelling
 from ..policy_state import Failure
 from ..record import CANCELLED, FAILED, RunRecord
+from . import replicas
 from .location import RELEASED, Controller
 
 
@@ -73,6 +75,13 @@ def give_up(record: RunRecord, controller: Controller, error: MachineError) -> s
         f"{str(error).splitlines()[0]}\n  This computer ends the run without it. {fate}\n"
         f"  For results that only it has: gpulaunch connect {name} {flag}"
     )
+
+
+def has_gone_silent(record: RunRecord, controller: Controller) -> bool:
+    """Return whether a host that we cannot reach has left the machines too, and can be shut out."""
+    if record.is_over or record.files.connected.exists() or not controller.authorized:
+        return False
+    return (replicas.age(record) or 0) > reconnect_seconds()
 
 
 def left_on_host(controller: Controller) -> str:

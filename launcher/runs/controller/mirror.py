@@ -168,7 +168,7 @@ class Mirror:
         export = self._export(agent, with_logs)
         texts = _below(self._folder, self._texts)
         self._check_identity(agent, texts)
-        theirs = _made_local(self._parse(texts, "run.json", RunRecord), record)
+        theirs = made_local(self._parse(texts, "run.json", RunRecord), record)
         if not theirs.is_over:  # First, so that neither long logs nor a full disk hold it up.
             self._share_cancel(agent, texts)
         elif not with_logs:
@@ -269,7 +269,7 @@ class Mirror:
         os.utime(files.awake, (awake, awake))
 
 
-def _made_local(theirs: RunRecord, ours: RunRecord) -> RunRecord:
+def made_local(theirs: RunRecord, ours: RunRecord) -> RunRecord:
     """Return the controller's record with this computer's paths and settings."""
     if theirs.token != ours.token or not is_name(theirs.job_id or theirs.token):
         raise UnreadableRecord(

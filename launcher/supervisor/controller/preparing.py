@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from ... import state_dir
 from ...clouds import registry
 from ...clouds.base import Observer
-from ...cluster.connection import Connection, new_name
+from ...cluster.connection import Connection
 from ...common.threads import in_background
 from ...errors import GpulaunchError, RunCancelled, Unreachable
 from ...runs import limits
@@ -38,18 +38,6 @@ class Preparer:
         self._conn: Connection | None = None
         self._is_abandoned = threading.Event()
         self._ready_at: float | None = None
-
-    def replace_lost(self) -> None:
-        """Shut out a controller that was given up, and plan another. Call it before acting."""
-        ctx, lost = self._ctx, Controller.load(self._files)
-        if not (lost and lost.stage == RELEASED):
-            return
-        if lost.authorized:
-            left = login_key.revoke(lost, lost.authorized, ctx.journal.warn)
-            lost = lost.save(self._files, authorized=left)
-            time.sleep(login_key.LOGIN_END_SECONDS)
-        if not (ctx.is_ending() or RISK in ctx.record.risks):  # One that could not work stays off.
-            Controller(lost.job, lost.cloud, new_name(), lost.host).save(self._files)
 
     def start(self) -> None:
         controller = Controller.load(self._files)
@@ -167,12 +155,11 @@ class Preparer:
         access.run(conn, controller.paths.python, "-m", module, record.name, str(record.number))
 
     def _awaits_capacity(self) -> bool:
-        ctx = self._ctx
-        if ctx.policy.has_machines or not ctx.spec.rental.wait_for_capacity:
+        """Return whether the first machines have been asked for, and are being waited for."""
+        if self._ctx.policy.has_machines or not self._ctx.spec.rental.wait_for_capacity:
             return False
-        return ctx.cloud.capabilities.provisions and not ctx.cloud.machines(
-            ctx.record.name, online=False
-        )
+        job = limits.job_of(self._ctx.record)
+        return bool(job and job.rental and not job.has_machines)
 
     def _show(self, text: str) -> None:
         if text:

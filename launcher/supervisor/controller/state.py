@@ -45,6 +45,7 @@ def send_progress(record: RunRecord, controller: Controller, conn: Connection) -
     folder, cloud = paths.run(record.number), record.spec.cloud
     # Each computer has its own of these. The controller gets the checkpoint from the machines.
     own = {files.record, files.snapshot, files.awake, files.supervisor_log, files.controller}
+    own |= {files.connected, files.supervised_elsewhere}
     own |= {outputs.record, outputs.checkpoints, outputs.checkpoint_owners, outputs.generations}
 
     def send(source: Path, target: str) -> None:
