@@ -8,6 +8,7 @@ from ..formatting import duration_text, size_text
 from ..spec.rental import Rental
 from ..spec.run import RunSpec
 from . import large_results
+from .controller.choice import Choice
 from .policy_state import Rules
 
 
@@ -16,13 +17,13 @@ def lines(spec: RunSpec, is_new_job: bool) -> list[str]:
     if not registry.capabilities(spec.cloud).bills:
         return []
     rental, _ = _terms(spec, is_new_job)
-    return [*_billing(spec, rental), _while_off(spec, rental)]
+    return [*_billing(spec, rental), *([] if _has_controller(spec) else [_while_off(spec, rental)])]
 
 
 def warnings(spec: RunSpec, is_new_job: bool) -> list[str]:
     """Return a warning if the deadline can delete the only copy of the last save."""
     can = registry.capabilities(spec.cloud)
-    if not can.bills or _has_lasting_place(spec):
+    if not can.bills or _has_lasting_place(spec) or _has_controller(spec):
         return []
     rental, has_deadline = _terms(spec, is_new_job)
     if not (has_deadline and (rental.spot or can.deadline_deletes_disks)):
@@ -44,7 +45,9 @@ def _terms(spec: RunSpec, is_new_job: bool) -> tuple[Rental, bool]:
 
 def _billing(spec: RunSpec, rental: Rental) -> list[str]:
     hang = "A run that hangs is not idle, and there is no --hang-timeout."
-    if spec.hang_timeout:
+    if spec.hang_timeout and _has_controller(spec):
+        hang = "A run that hangs is not idle, and bills until --hang-timeout."
+    elif spec.hang_timeout:
         hang = "A run that hangs is not idle, and --hang-timeout needs this computer."
     found = [hang]
     if spec.max_recoveries:
@@ -74,6 +77,10 @@ def _while_off(spec: RunSpec, rental: Rental) -> str:
         saves = "If the machines go meanwhile, so does all of the run's work."
     loss = "a spot machine that is taken back" if rental.spot else "a machine that fails"
     return f"While this computer is off, {loss} stops the training, and nothing is fetched. {saves}"
+
+
+def _has_controller(spec: RunSpec) -> bool:
+    return Choice(spec.controller).has_controller
 
 
 def _has_lasting_place(spec: RunSpec) -> bool:

@@ -1,5 +1,6 @@
 """Getting a controller ready to run the launcher. What then runs there is the caller's choice."""
 
+import posixpath
 import shlex
 import time
 from collections.abc import Callable
@@ -66,6 +67,7 @@ def install(
     elif registry.capabilities(controller.cloud).provisions:
         variables = {"GPULAUNCH_OWNER": registry.roles(controller.cloud).owner(rental_of(spec))}
     for name, data in files.items():
+        conn.agent.make_folders([posixpath.dirname(f"{paths.home}/{name}")])
         conn.agent.write(f"{paths.home}/{name}", data, mode=0o600)
     if not runtime.install(conn, paths, spec, variables):
         say("The controller has this version of gpulaunch, so nothing is installed there.")
