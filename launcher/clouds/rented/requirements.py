@@ -114,7 +114,8 @@ def _priced(found: list[Offer], rental: Rental) -> list[Offer]:
 
 def owner(service: Service, rental: Rental, identity: Identity) -> str:
     """Return the name that marks the user's machines and volumes."""
-    if name := rental.owner or identity.user:
+    # A controller has the variable, and a run whose settings name no owner.
+    if name := rental.owner or os.environ.get("GPULAUNCH_OWNER") or identity.user:
         return name
     raise UsageError(
         f"your {service.title} credentials have no user name, so gpulaunch cannot tell your "

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -86,8 +87,8 @@ class _Installer:
             )
         for python in usable[:1]:
             if python.minor == own.minor and python.has_platform_of(own):
-                yield "this computer's packages", partial(self._send_packages, python, True)
-            yield "downloaded packages", partial(self._send_packages, python, False)
+                yield "this computer's packages", partial(self._use_python, python, True)
+            yield "downloaded packages", partial(self._use_python, python, False)
         if all(python.has_platform_of(own) for python in found):
             yield "this computer's Python", self._send_interpreter
         yield "a Python from conda-forge", self._make_conda_python
@@ -103,6 +104,12 @@ class _Installer:
         )
         return [Python(**json.loads(report)) for report in reports]
 
+    def _use_python(self, python: Python, copy_compiled: bool) -> None:
+        """Run it in an empty virtual environment, so that its own packages cannot interfere."""
+        folder = f"{self._paths.root}/venv"
+        access.run(self._conn, python.path, "-I", "-m", "venv", "--clear", "--without-pip", folder)
+        self._send_packages(replace(python, path=f"{folder}/bin/python"), copy_compiled)
+
     def _send_packages(self, python: Python, copy_compiled: bool, **variables: str) -> None:
         library = self._paths.library
         archive = packages.dependencies(self._spec.cloud, python, copy_compiled=copy_compiled)
@@ -115,7 +122,7 @@ class _Installer:
     def _send_interpreter(self) -> None:
         prefix = self._paths.interpreter
         self._unpack(packages.interpreter(), prefix)
-        moved = Python(**{**vars(self._own), "path": f"{prefix}/bin/python3"})
+        moved = replace(self._own, path=f"{prefix}/bin/python3")
         self._send_packages(moved, True, PYTHONHOME=prefix, LD_LIBRARY_PATH=f"{prefix}/lib")
 
     def _make_conda_python(self) -> None:

@@ -144,13 +144,7 @@ class Preparer:
     def _prove(self, controller: Controller, conn: Connection) -> None:
         """Have the controller show that it can rent, and log in to the job's machines."""
         record = self._ctx.record
-        for tries in range(1, _TRIES + 1):
-            try:
-                state.send_progress(record, controller, conn)
-                break
-            except OSError:  # The files are in use, and one may be replaced while it is read.
-                if tries == _TRIES:
-                    raise
+        state.send_progress(record, controller, conn)
         module = f"{__package__}.proof"
         access.run(conn, controller.paths.python, "-m", module, record.name, str(record.number))
 

@@ -1,8 +1,10 @@
 """Copying a run's and its job's files from the client to their places on the controller."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from errno import EAGAIN, ENOENT
 from pathlib import Path
 
 from ... import records, state_dir
@@ -10,9 +12,14 @@ from ...cluster.broadcast import broadcast
 from ...cluster.connection import Connection
 from ...cluster.progress import Show
 from ...common import file_tree
+from ...errors import JobError
 from ...runs.controller.location import Controller
 from ...runs.record import CLIENT, OutputFolder, RunRecord
 from ...spec import storage
+
+_TRIES = 20
+# A lock, a draft that is about to be renamed, or the launcher's code as a process is being started.
+_PASSING = re.compile(r"\.(lock|part)$|\.json\.[0-9a-f]{8}$|^code-")
 
 
 def send_inputs(
@@ -50,14 +57,10 @@ def send_progress(record: RunRecord, controller: Controller, conn: Connection) -
 
     def send(source: Path, target: str) -> None:
         def skip(path: str) -> bool:
-            return source / path in own
+            is_result = source == outputs.root and "/" in path  # It may have any name.
+            return source / path in own or bool(not is_result and _PASSING.search(path))
 
-        def is_transient(path: str) -> bool:  # A lock, or a draft that is about to be renamed.
-            name = Path(path).name
-            return name.endswith((".lock", ".part")) or name.startswith((".", "code-"))
-
-        is_state = source != outputs.root
-        _send(conn, source, target, skip=lambda p: skip(p) or (is_state and is_transient(p)))
+        _send(conn, source, target, skip=skip)
 
     send(files.folder, folder)
     send(outputs.root, paths.output)
@@ -80,6 +83,13 @@ def _send(
     skip: Callable[[str], bool] = lambda path: False,
     show: Show | None = None,
 ) -> None:
-    entries = file_tree.bounded(file_tree.scan(str(source), follow, skip), str(source))
     conn.agent.make_folders([str(Path(target).parent)])
-    broadcast([conn], source, entries, lambda _: target, "update", show)
+    for tries in range(1, _TRIES + 1):
+        try:
+            entries = file_tree.bounded(file_tree.scan(str(source), follow, skip), str(source))
+            return broadcast([conn], source, entries, lambda _: target, "update", show)
+        except (JobError, FileNotFoundError) as error:
+            # The files are in use, and one may be replaced or removed while it is read.
+            cause = error.__cause__ if isinstance(error, JobError) else error
+            if tries == _TRIES or getattr(cause, "errno", None) not in (ENOENT, EAGAIN):
+                raise
