@@ -21,12 +21,16 @@ class Reply(NamedTuple):
     headers: dict
 
 
+def listen(port=0):
+    return socket.create_server(("127.0.0.1", port), backlog=128)
+
+
 class Server:
     """`answer` turns a Request into a Reply, or into None to drop the connection."""
 
-    def __init__(self, answer, port=0):
+    def __init__(self, answer, listener=None):
         self.answer = answer
-        self._listener = socket.create_server(("127.0.0.1", port), backlog=128)
+        self._listener = listener or listen()
         self._connections = set()
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from ..bed import _NEW_NETWORK, _libc
-from .http import Reply, Server
+from .http import Reply, Server, listen
 
 _PORT = 8169
 _ENDPOINT = f"http://127.0.0.1:{_PORT}"
@@ -48,10 +48,12 @@ class Metadata:
         def inside():
             with open(f"/proc/{pid}/ns/net") as network:
                 assert not _libc.setns(network.fileno(), _NEW_NETWORK)
-            return [Server(answer, port) for port, answer in self._answers.items()]
+            return [listen(port) for port in self._answers]
 
         with ThreadPoolExecutor(1) as thread:  # The thread, and only it, moves into the host.
-            self._servers = thread.submit(inside).result()
+            listeners = thread.submit(inside).result()
+        # Answers are made outside, since a call to the API may have to change the network.
+        self._servers = list(map(Server, self._answers.values(), listeners))
 
     def close(self):
         while self._servers:
