@@ -46,7 +46,7 @@ class Follower:
         return True
 
     def catch_up(self, show: Show | None) -> None:
-        """Look once, and collect the results if the run is over. A failure to look is only a warning."""
+        """Look once, and collect the results if the run is over. Failing to look only warns."""
         if not self.mirror.record.is_over:
             try:
                 self.mirror.update(may_start=True)
