@@ -78,6 +78,22 @@ def test_a_machine_that_goes_early_costs_only_the_work_since_the_last_save(drill
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("style", [(), ("--plain",)], ids=["committed", "plain"])
+def test_a_last_save_that_outlasts_the_machine_leaves_the_one_before_it(drill, style):
+    drill.start("--machines", 2, "--backup-limit", 0, script=style).training()
+    saved_after = drill.await_steps()
+    drill.save()
+    saved_before = max(drill.steps()) + 1
+    drill.flag("stall", 0)
+    doomed = give_notice(drill, 0, 3600)
+    drill.wait(Path(doomed.facts.scratch, "stalled").exists)
+    assert "train on until" in drill.said
+    doomed.cloud.destroy(doomed.machine)
+    assert saved_after < drill.training(1) <= saved_before
+    assert drill.finish()["attempts"] == 2
+
+
+@pytest.mark.full
 def test_a_script_that_finishes_during_the_notice_is_done_and_its_replacement_goes(drill, aws):
     drill.start(*on(aws), "--machines", 2, "--save-time", "1s").training()
     aws.boot_delay = 3600
