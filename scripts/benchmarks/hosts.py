@@ -67,10 +67,10 @@ def sixteen(bed: Bed) -> None:
     figures = f"{ours:.1f} s; parallel rsync {theirs:.1f} s; {theirs / ours:.1f} x faster"
     report("cold sync at 100 Mbit/s", figures, "at least 6 x", theirs / ours >= 6)
     report("its copies on the uplink", f"{copies:.3f}", "under 1.1", copies < 1.1)
-    bed.limit_uplink(None)
 
     ours, theirs = medians(7, lambda: job.sync("tree"), lambda: rsync(bed, hosts))
-    compare("job.sync, nothing changed", ours, "rsync", theirs, 0.5)
+    compare("job.sync, nothing changed", ours, "rsync", theirs, 0.3)
+    bed.limit_uplink(None)
     job.kill()
 
 

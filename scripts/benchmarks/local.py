@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from measuring import medians, missed, report, scratch, together
+from measuring import compare, medians, missed, report, scratch, together
 
 SCRIPT = """\
 import os, torch, torch.distributed as dist
@@ -19,27 +19,24 @@ def by_hand() -> None:
     together(*(["torchrun", *options, "--node-rank", rank, "train.py"] for rank in (0, 1)))
 
 
+def start_up(line: str) -> list[float]:
+    """The time of a command, and that of a Python which only imports click."""
+    ours, bare = ["gpulaunch", *line.split()], ["python", "-c", "import click"]
+    return medians(15, lambda: together(ours), lambda: together(bare))
+
+
 def main() -> None:
     Path("train.py").write_text(SCRIPT)
-    limits = {
-        "--help": 0.15,
-        "run --machines 16 --dry-run -- train.py": 0.3,
-        "imagenet --machines 16 --dry-run": 0.3,
-    }
-    for line, limit in limits.items():
-        ours, python = medians(
-            15,
-            lambda line=line: together(["gpulaunch", *line.split()]),
-            lambda: together(["python", "-c", "import click"]),
-        )
-        figures = f"{ours:.3f} s; importing click alone {python:.3f} s; {ours / python:.1f} x"
-        what = line.replace(" --machines 16", "").removesuffix(" -- train.py")
-        report(what, figures, f"at most {limit} s", ours <= limit)
+    took, click = start_up("--help")
+    figures = f"{took:.3f} s; importing click {click:.3f} s; {took / click:.2f} x"
+    report("--help", figures, "at most 0.15 s", took <= 0.15)
+    for command, tail in (("run", "-- train.py"), ("imagenet", "")):
+        took, click = start_up(f"{command} --machines 16 --dry-run {tail}")
+        compare(f"{command} --dry-run", took, "importing click", click, 2.5)
 
     run = ["gpulaunch", "run", "--machines", 2, "--", "train.py"]
     ours, theirs = medians(7, lambda: together(run), by_hand)
-    figures = f"{ours:.2f} s; torchrun by hand {theirs:.2f} s; {ours - theirs:+.2f} s"
-    report("a run on 2 local machines", figures, "at most +1 s", ours - theirs <= 1)
+    compare("a run on 2 local machines", ours, "torchrun by hand", theirs, 1.1)
 
 
 if __name__ == "__main__":
