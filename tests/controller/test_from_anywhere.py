@@ -11,9 +11,11 @@ import pytest
 from controller.away import Away, flag
 
 from gpulaunch import records
+from gpulaunch.clouds import registry
+from gpulaunch.runs.controller.location import Controller
 from gpulaunch.runs.handle import Run
 from supervisor import lockstep
-from supervisor.drill import Drill
+from supervisor.drill import Drill, on
 from support import eventually, find, write
 from testbed.bed import USER, new_key
 
@@ -272,3 +274,105 @@ def test_a_port_is_forwarded_and_a_second_cancel_comes_from_elsewhere(bed, drill
     assert (away.folder / "cancel").exists()
     assert "A save may finish" not in other("cancel", "job").stderr
     assert other.json("status", "job")["run"]["state"] == "cancelled"
+
+
+def start_on(cloud, drill, *options, env=None):
+    cloud.add_controller_role()
+    drill.start(*on(cloud), "--controller", "cloud", *options, script=("--every", 10), env=env)
+    controller = Controller.load(drill.record.files)
+    assert controller.is_in_charge, drill.said
+    boss = cloud.instances[controller.machine.id]
+    away = Away(boss.host)
+    away.training()
+    return boss, away
+
+
+def workers_of(cloud, boss):
+    return [each.host for each in cloud.living() if each is not boss]
+
+
+@pytest.mark.long
+@pytest.mark.default_cloud("aws")
+def test_a_second_computer_starts_a_stopped_controller_and_releases_it(cloud, bed, drill, cli):
+    other = Computer(cli, bed, "other", has_own_key=True)
+    stranger = Computer(cli, bed, "stranger", has_own_key=True)
+    user = write(other.folder / "user/.ssh/id_ed25519.pub", other.public_key).parents[1]
+    boss, away = start_on(cloud, drill, "--secret", "TOKEN", env={"HOME": str(user)})
+    connect = ("connect", "job", "--cloud", cloud.name, "--region", cloud.region)
+
+    assert "--team-keys" in stranger(*connect, status=3).stderr
+    assert "bob has no controller" in other(*connect, "--owner", "bob", status=2).stderr
+    other(*connect)
+    cloud.calls.clear()
+    job = other.json("status", "job")
+    assert (job["machines"], job["run"]["controller"], job["risks"]) == (1, "cloud", [])
+    assert job["run"]["receipt"]["cost"] > 0
+    assert [call.action for call in cloud.calls if not call.machine] == []
+    assert other.json("extend", "job", "--idle-timeout", "2h", "--yes")["idle_timeout"] == 7200
+    other("preempt", "job", "--machine", 0, "--notice", "20s", "--yes")
+    away.training(1)
+    for computer in (cli, other):  # The first has never logged in to the replacement.
+        assert computer("exec", "job", "--", "echo", "there").stdout == "there\n"
+
+    flag(workers_of(cloud, boss), "finish")
+    eventually(lambda: boss.state.lower() == "stopped", 180)
+    assert "probably ended" in other("ls").stderr and boss.state.lower() == "stopped"
+    assert "[m0 r0] step 0\n" in other("logs", "job").stdout
+    assert cloud.living() == [boss]
+    run = other.json("attach", "job")
+
+    check_results(other.output, 1)
+    assert run["receipt"]["cost"] > job["run"]["receipt"]["cost"]
+    assert cloud.living() == [] and other.json("ls") == []
+    assert other.holds(CANARY, "PRIVATE KEY") == []
+    cloud.calls.clear()
+    assert "not known here how it ended" in cli("attach", "job", status=3).stderr
+    assert cloud.LAUNCH not in [call.action for call in cloud.calls]
+    assert cli.json("ls") == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("fault", ["none", "unreachable", "gone"])
+@pytest.mark.parametrize("who", ["owner", "teammate"])
+def test_down_leaves_nothing_billing(cloud, bed, drill, cli, monkeypatch, who, fault):
+    mate = Computer(cli, bed, "mate", has_own_key=True)
+    boss, away = start_on(cloud, drill, "--team-keys", mate.public_key)
+    mate("connect", "job", "--cloud", cloud.name, "--region", cloud.region)
+    computer, output = (cli, drill.record.outputs.root) if who == "owner" else (mate, mate.output)
+    away.backed_up()
+    if fault == "unreachable":
+        boss.host.stop_sshd()
+    elif fault == "gone":
+        registry.service(cloud.name).terminate(cloud.region, [boss.id])
+    monkeypatch.setenv("GPULAUNCH_NETWORK_TIMEOUT", "3")
+    monkeypatch.setenv("GPULAUNCH_STUCK_TIMEOUT", "8")
+    monkeypatch.setenv("GPULAUNCH_RECONNECT_TIMEOUT", "8")
+    if fault == "unreachable":
+        assert "not fetched" in computer("down", "job", status=2).stderr
+        assert boss in cloud.living()
+
+    computer("down", "job", "--yes")
+
+    eventually(lambda: cloud.living() == [])
+    assert computer.json("ls") == []
+    assert computer.json("status", "job")["run"]["state"] == "cancelled"
+    if who == "owner" or fault == "none":
+        assert find(output / "checkpoints", "shard-0")
+
+
+@pytest.mark.full
+def test_a_controller_with_the_only_keys_to_kept_machines_stays(cloud, bed, drill, cli):
+    mate = Computer(cli, bed, "mate", has_own_key=True)
+    boss, _ = start_on(cloud, drill, "--keep", "--team-keys", mate.public_key)
+    mate("connect", "job", "--cloud", cloud.name, "--region", cloud.region)
+    flag(workers_of(cloud, boss), "finish")
+
+    assert "The controller stays" in mate("attach", "job").stderr
+    check_results(mate.output, 1)
+    assert mate("exec", "job", "--", "echo", "there").stdout == "there\n"
+    cli("attach", "job")
+
+    check_results(drill.record.outputs.root, 1)
+    eventually(lambda: boss not in cloud.living())
+    assert cli("exec", "job", "--", "echo", "there").stdout == "there\n"
+    assert cli.json("status", "job")["risks"] == []
