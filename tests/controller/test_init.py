@@ -10,6 +10,7 @@ import pytest
 from gpulaunch.clouds import registry
 from gpulaunch.clouds.roles import Grants
 from gpulaunch.spec.rental import Rental
+from supervisor.drill import on
 from support import write
 from testbed.cloud.policies import allows
 
@@ -58,6 +59,28 @@ def test_it_asks_first_can_be_repeated_and_adds_to_what_is_allowed(cli, cloud):
         assert not may(cloud, role, "Put", "bucket/it's data/0.tar")
         assert not may(cloud, role, "Get", "bucket/runs-of-another/1")
     assert not any("RunInstances" in json.dumps(each) for each in policies(cloud)[machines])
+
+
+@pytest.mark.default_cloud("aws")
+def test_auto_takes_a_controller_once_the_role_exists(cli, cloud):
+    write("train.py")
+
+    def question(*options):
+        return cli("run", *on(cloud), *options, "--", "train.py", status=2).stderr
+
+    remedy, risk = f"gpulaunch init --cloud {cloud.name}", "stops the training, and nothing is"
+    said = question()
+    assert "This computer supervises" in said and remedy in said and risk in said
+    refused = question("--controller", "cloud")
+    assert "--controller cloud: there is no role" in refused and remedy in refused
+
+    cli("init", "--yes")
+
+    said = question()
+    assert "A rented controller takes over" in said and risk not in said
+    said = question("--controller", "local")
+    assert "A rented controller" not in said and risk in said
+    assert not cloud.instances
 
 
 @pytest.mark.default_cloud("aliyun")
