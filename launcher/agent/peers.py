@@ -9,6 +9,8 @@ from __future__ import annotations
 from typing import IO, Any, Callable, cast
 
 from ..common.protocol.checkpoints import Holding, Manifest, ReplicaReport, StagedFiles, Survey
+from ..common.protocol.files import Extent
+from ..common.protocol.standby import CompileCache
 from . import tls
 
 # For each verb, the method of `PeerClient` that sends it and of `RunDaemon` that answers it.
@@ -33,6 +35,8 @@ METHODS = {
     "discard": "discard",
     "holding": "holding",
     "margin": "notice_margin",
+    "cache": "list_compile_cache",
+    "cached": "read_compile_cache",
 }
 
 
@@ -84,6 +88,13 @@ class PeerClient:
     def digest_blob(self, blob: str, is_sample: bool) -> str:
         """Return the digest of a blob, or of a sample of it."""
         return str(self._ask("digest", blob=blob, is_sample=is_sample))
+
+    def list_compile_cache(self) -> CompileCache | None:
+        cache: CompileCache | None = self._ask("cache")
+        return cache
+
+    def read_compile_cache(self, pieces: list[Extent], into: IO[bytes]) -> None:
+        self._ask("cached", into, pieces=pieces)
 
     def upload(self, job: str, keys: dict[str, str]) -> bool:
         """Start to upload these blobs, unless this `job` has. Return whether it is done."""

@@ -550,7 +550,7 @@ class AgentClient:
     def wipe_run(self, root: str, token: str) -> None:
         """Delete the run's state, to rehearse the loss of a machine that is not ours to destroy."""
 
-    # Standby workers.
+    # A warm start.
 
     @_operation("run.standby")
     def early_imports(self, root: str, attempt: int, workers: int) -> list[str]:
@@ -574,6 +574,10 @@ class AgentClient:
     @_operation("run.standby")
     def drop_standby(self, root: str, only: StandbyConfig | None = None) -> None:
         """End the run's standby workers, or `only` these, and leave no trace of them."""
+
+    @_operation("run.compile_cache")
+    def fetch_compile_cache(self, root: str, source: DaemonAddress) -> int:
+        """Copy what torch.compile's cache lacks here from another machine. Returns the bytes."""
 
     # Checkpoints.
 

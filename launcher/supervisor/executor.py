@@ -172,10 +172,11 @@ class ActionExecutor:
         if list(keys) != ctx.policy.next_machines or has_started is not self._has_started:
             return None
         conns = self._liveness.of(keys)
+        newcomers = [conn for conn in conns if conn.machine.id not in ctx.record.active_ids]
+        fetching = in_background(self._restorer.prefetch, newcomers)
         with suppress(GpulaunchError):  # If a secret cannot be read, the launch says so.
             self._standby.prepare(conns, self._setup.unredacted_spec())
-        # Last, since the workers may have saved again meanwhile.
-        self._restorer.prefetch([c for c in conns if c.machine.id not in ctx.record.active_ids])
+        fetching.result()
         return events.AttemptPrepared(keys)
 
     def _train(self, attempt: Attempt, is_started: bool) -> events.Event:

@@ -30,6 +30,8 @@ WIRE = {
     "discard": ["attempt", "pruned"],
     "holding": ["attempt", "blobs"],
     "margin": ["attempt", "machine", "seconds"],
+    "cache": [],
+    "cached": ["pieces"],
 }
 
 
@@ -47,7 +49,7 @@ def test_the_client_has_one_method_for_each_verb():
 def test_a_request_is_spelt_as_ever_and_the_daemon_takes_it(verb, keys):
     name, sent = METHODS[verb], []
     arguments = {key: f"the {key}" for key in keys}
-    into = {"into": io.BytesIO()} if verb in ("blob", "blobs", "pack") else {}
+    into = {"into": io.BytesIO()} if verb in ("blob", "blobs", "pack", "cached") else {}
     client = PeerClient(lambda verb, into=None, **arguments: sent.append((verb, arguments)))
     getattr(client, name)(**arguments, **into)
 

@@ -33,6 +33,7 @@ _AFTER_IMPORT: list[tuple[str, str]] = [
     ("multiprocessing.popen_spawn_posix", "_rendezvous:adapt_spawn"),
     ("subprocess", "_rendezvous:adapt_subprocess"),
     ("torch", "_training_start:mark_import"),
+    ("torch._inductor.codecache", "_compile_cache:note_folder"),
     ("torch.autograd", "_training_start:watch_backward"),
     ("torch.distributed.distributed_c10d", "_separate_copies:watch_groups"),
     ("torch.distributed.rendezvous", "_rendezvous:adapt_rendezvous"),
@@ -242,6 +243,7 @@ if __name__ == "sitecustomize":
     if _stem := os.environ.pop("GPULAUNCH_STACKS", ""):
         with suppress(Exception):  # A full disk, say, must not keep the script from starting.
             _early = import_module("_gpulaunch_early_imports").EarlyImports(_stem)
+            import_module("_gpulaunch_quick_exit").install(_stem)  # Before reads are watched.
             import_module("_gpulaunch_stop_reads").StopFileReads(_stem).watch()
             _watch_saves(_stem)
             _listen(_stem)

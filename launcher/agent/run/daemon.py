@@ -27,7 +27,9 @@ from ...common.protocol.checkpoints import (
     StagedFiles,
     Survey,
 )
+from ...common.protocol.files import Extent
 from ...common.protocol.run import Completion, Deadline, RunConfig, StartedAttempt, StopTime
+from ...common.protocol.standby import CompileCache
 from ...common.run_folder import RunFolder
 from ...common.state_files import load_json, save_json
 from ...common.threads import in_background
@@ -42,7 +44,7 @@ from ..exec import commands, runner
 from ..exec.runner import CommandRunner
 from ..files import results
 from ..peers import PeerClient, dispatch
-from . import lifecycle, stranded
+from . import compile_cache, lifecycle, stranded
 from .hold import Hold
 from .notice import Countdown, Margin
 
@@ -128,6 +130,12 @@ class RunDaemon:
 
     def digest_blob(self, blob: str, is_sample: bool) -> str:
         return digests.blob_digest(self._blobs, blob, is_sample)
+
+    def list_compile_cache(self) -> CompileCache | None:
+        return compile_cache.listing(self._run)
+
+    def read_compile_cache(self, pieces: list[Extent]) -> IO[bytes]:
+        return compile_cache.read(self._run, pieces)
 
     def upload(self, job: str, keys: dict[str, str]) -> bool:
         return self._uploader.upload(job, keys)

@@ -1,8 +1,8 @@
-"""Messages about standby workers: the next attempt's, which start early and wait."""
+"""Messages about a warm start: standby workers, which start early and wait, and compile caches."""
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Any, Sequence, TypedDict
 
 STARTING, WAITING, GONE = "starting", "waiting", "gone"
 
@@ -15,3 +15,11 @@ class StandbyConfig(TypedDict):
     command: str  # The name of the attempt's command.
     workers: int
     imports: list[str]  # The modules that each imports before it waits.
+
+
+class CompileCache(TypedDict):
+    """torch.compile's cache on one machine."""
+
+    folder: str
+    platform: str  # It is of use only to a machine that has the same.
+    files: Sequence[Sequence[Any]]  # Each is an `Entry`.

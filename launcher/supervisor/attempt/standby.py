@@ -20,7 +20,7 @@ from ...runs.record import RUN
 from ...spec.run import RunSpec
 from ..context import RunContext
 from ..machines.liveness import LivenessMonitor
-from . import preflight
+from . import compile_cache, preflight
 
 # accelerate and deepspeed query the GPUs as they start, and mpirun needs the attempt's SSH key.
 _LAUNCHERS = ("torchrun", "launch", "none")
@@ -81,9 +81,12 @@ class Standby:
                     self._workers = None
         checking.result()
 
-    def has_checked(self, conns: Sequence[Connection]) -> bool:
-        """Return whether these machines have passed the next attempt's health check already."""
-        return self._checked == (self._ctx.record.attempts, list(conns))
+    def ready_machines(self, conns: Sequence[Connection], is_early: bool = False) -> None:
+        """Check the next attempt's machines and give them the compile cache, once."""
+        if self._checked != (self._ctx.record.attempts, list(conns)):
+            sharing = in_background(compile_cache.share, self._ctx, self._liveness, conns)
+            preflight.check(self._ctx, conns, is_early)
+            sharing.result()
 
     def take(self, conns: Sequence[Connection], spec: RunSpec) -> StandbyWorkers | None:
         """Hand over the standby workers if they are right for this launch. Else drop them."""
@@ -105,7 +108,7 @@ class Standby:
 
     def _check(self, conns: Sequence[Connection], attempt: int, turn: int) -> None:
         with suppress(GpulaunchError, OSError):
-            preflight.check(self._ctx, conns, is_early=True)
+            self.ready_machines(conns, is_early=True)
             with self._lock:
                 if turn == self._turn:
                     self._checked = (attempt, list(conns))
@@ -159,7 +162,7 @@ class Standby:
         def ask(conn: Connection) -> list[str]:
             return conn.agent.early_imports(ctx.paths(conn).root, attempt, counts[conn.machine.id])
 
-        return min(on_live(self._liveness.of(counts), ask).values(), key=len, default=[])
+        return min(on_live(self._liveness.answering(counts), ask).values(), key=len, default=[])
 
     def _states(self, workers: StandbyWorkers, timeout: float) -> set[str]:
         def ask(conn: Connection) -> str:

@@ -27,7 +27,7 @@ from ..context import RunContext
 from ..logs import FollowerThreads, LogFollower, WorkerExit, all_exits, check_commands
 from ..machines.liveness import LivenessMonitor
 from ..policy.events import Ended
-from . import deepspeed, mpi, postmortem, preflight, unshared_files, worker_risks
+from . import deepspeed, mpi, postmortem, unshared_files, worker_risks
 from .hangs import HangMonitor
 from .standby import Standby, machine_plans, script_of
 
@@ -75,8 +75,7 @@ class Attempt:
         the workers have a checkpoint, and get --resume-args.
         """
         ctx, record, conns = self._ctx, self._ctx.record, self.conns
-        if not self._standby.has_checked(conns):
-            preflight.check(ctx, conns)
+        self._standby.ready_machines(conns)
         spec, shown = (each.resumed() if is_resumed else each for each in (spec, ctx.spec))
         number, waiting = record.attempts, self._standby.take(conns, spec)
         port = waiting.port if waiting else str(conns[0].agent.free_port())
@@ -126,6 +125,9 @@ class Attempt:
         has_failed = bool(error or self.monitor.hang) or any(f.has_failed for f in followers)
         policy = self._ctx.policy
         may_go_on = not policy.is_cancelled and (was_asked or (has_failed and policy.may_restart))
+        # After a clean stop the next attempt is waiting, so the cloud is asked meanwhile.
+        is_clean = was_asked and not (has_failed or is_halted)
+        asking = in_background(self._liveness.all_alive, self.conns) if is_clean else None
         # A store takes only generations, so the last save has to become one.
         if may_go_on or self._ctx.spec.checkpoint_store:
             self._flush_checkpoint()
@@ -135,7 +137,9 @@ class Attempt:
             self._await_shutdown()
         cause = None if error else self._root_cause()
         error = self._failure(cause.error() if cause else error)
-        if error or was_asked:
+        if asking:
+            asking.result()
+        if error or (was_asked and not asking):
             self._liveness.all_alive(self.conns)  # A failure may be only the echo of a loss.
         ended = self._outcome(results, error, is_halted)
         unprotected.conclude(ended)

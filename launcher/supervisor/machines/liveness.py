@@ -123,6 +123,13 @@ class LivenessMonitor:
         statuses = (self.statuses.get(key) for key in keys)
         return [status.conn for status in statuses if status and not status.is_gone]
 
+    def answering(self, keys: Iterable[str]) -> list[Connection]:
+        """Return the connections to those of these machines that are neither lost nor suspected."""
+        suspected = [key for key, member in self._ctx.policy.members.items() if member.is_suspected]
+        return [
+            conn for conn in self.of(k for k in keys if k not in suspected) if not conn.given_up
+        ]
+
     def daemon_address(self, conn: Connection) -> DaemonAddress | None:
         """Return where the machine's run daemon listens, once that is known."""
         port = self.statuses[conn.machine.id].daemon_port
