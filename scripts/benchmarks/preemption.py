@@ -12,52 +12,11 @@ from measuring import compare, missed, report, scratch, together
 from gpulaunch.cluster import machines
 from gpulaunch.runs import preempt
 from gpulaunch.runs.record import latest_run
+from supervisor.plain_ddp import SCRIPT, steps
 from support import eventually
 
 ROUNDS = 3
 CASES = {"a replacement": [], "a spare": ["--spares", 1]}
-# Plain DDP: all that it knows of gpulaunch is the checkpoint folder and the stop file.
-SCRIPT = """\
-import os, sys, time
-import torch, torch.distributed as dist
-
-dist.init_process_group("gloo")
-net = torch.nn.Linear(1000, 1000)
-model = torch.nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.AdamW(model.parameters())  # With the weights, 12 MB.
-path, step = os.path.join(os.environ.get("GPULAUNCH_CHECKPOINT_DIR", "."), "last.pt"), 0
-if os.path.exists(path):
-    saved = torch.load(path)
-    net.load_state_dict(saved["net"])
-    optimizer.load_state_dict(saved["optimizer"])
-    step = saved["step"]
-while True:
-    optimizer.zero_grad()
-    model(torch.randn(8, 1000)).square().mean().backward()
-    optimizer.step()
-    step += 1
-    if dist.get_rank() == 0:
-        with open(sys.argv[1], "a") as file:
-            print(step, time.time(), os.environ.get("GPULAUNCH_ATTEMPT", 0), file=file)
-    if "GPULAUNCH_STOP_FILE" not in os.environ:
-        break
-    stop = torch.tensor(int(os.path.exists(os.environ["GPULAUNCH_STOP_FILE"])))
-    dist.all_reduce(stop)
-    if (stop or step % 40 == 0) and dist.get_rank() == 0:
-        state = {"net": net.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-        torch.save(state, f"{path}.tmp")
-        os.replace(f"{path}.tmp", path)
-    if stop:
-        break
-    time.sleep(0.1)  # The time that a GPU would take.
-dist.destroy_process_group()
-"""
-
-
-def steps(path: Path) -> list[tuple[int, float, int]]:
-    """Each step's number, time and attempt."""
-    rows = map(str.split, path.read_text().splitlines() if path.exists() else [])
-    return [(int(step), float(at), int(attempt)) for step, at, attempt in rows]
 
 
 def cold_start() -> float:
@@ -65,7 +24,7 @@ def cold_start() -> float:
     marks, began = Path("../by-hand").absolute(), time.time()
     options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", 29413]
     together(*(["torchrun", *options, "--node-rank", n, "train.py", marks] for n in (0, 1)))
-    return steps(marks)[-1][1] - began
+    return steps(marks)[-1].time - began
 
 
 def stall(name: str, options: list[object], machine: int) -> tuple[float, int]:
@@ -77,8 +36,8 @@ def stall(name: str, options: list[object], machine: int) -> tuple[float, int]:
         eventually(lambda: latest_run(name).newest_generation)
         conn = next(conn for conn in machines.find(name) if conn.index == machine)
         preempt.preempt(latest_run(name), conn, 120)
-        eventually(lambda: sum(attempt for _, _, attempt in steps(marks)) > 5)
-        numbers, times, _ = zip(*steps(marks), strict=True)
+        eventually(lambda: sum(step.attempt for step in steps(marks)) > 5)
+        numbers, times, *_ = zip(*steps(marks), strict=True)
     finally:
         together(["gpulaunch", "down", name, "--yes"])
     return max(b - a for a, b in pairwise(times)), len(numbers) - len(set(numbers))

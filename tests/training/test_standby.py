@@ -1,4 +1,4 @@
-"""Which imports may move ahead of a script, and how the worker shim waits with them."""
+"""Which imports may move ahead of a script, how a worker waits with them, and how it exits."""
 
 import os
 import subprocess
@@ -22,6 +22,7 @@ class Shim:
             folder / name for name in ("logs", "site-packages", "project")
         )
         self.logs.mkdir()
+        self.stop_file = folder / "stop"
         write(self.packages / "torch/__init__.py", "import os, helper; os.environ['OWN'] = '1'")
         write(self.packages / "torch/_dynamo.py")
         write(self.packages / "transformers.py", "import tokenizers, torch")
@@ -36,6 +37,7 @@ class Shim:
             "PYTHONPATH": str(self.packages),
             "RANK": "0",
             "GPULAUNCH_LOG_DIR": str(self.logs),
+            "GPULAUNCH_STOP_FILE": str(self.stop_file),
         }
         shim = [sys.executable, "-m", f"{gpulaunch_training.__name__}.worker"]
         argv = [*shim, sys.executable, *command]
@@ -122,3 +124,27 @@ def test_a_worker_whose_import_fails_or_starts_cuda_exits_instead_of_waiting(shi
     assert shim.start("open('ran', 'w')").wait() == os.EX_TEMPFAIL
     assert not (shim.logs / "rank-0.waiting").exists()
     assert not Path(shim.project, "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("is_asked", "is_open", "is_skipped"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_only_a_stopped_worker_with_no_file_open_skips_the_last_collection(
+    shim, is_asked, is_open, is_skipped
+):
+    script = f"""
+        import os
+        class Cycle:
+            def __del__(self, write=os.write):
+                write(1, b"collected")
+        cycle = Cycle()
+        cycle.file = open("results", "w")
+        cycle.file.write("buffered")
+        {"" if is_open else "cycle.file.close()"}
+    """
+    if is_asked:
+        write(shim.stop_file)
+    assert shim.start(script).wait() == 0
+    assert shim.read("log") == ("" if is_skipped else "collected")
+    assert (shim.project / "results").read_text() == "buffered"
