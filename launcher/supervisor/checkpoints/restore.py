@@ -75,9 +75,9 @@ class Restorer:
         What they miss, as when a later save overtakes them, is fetched at the restore.
         """
         ctx, liveness, members = self._ctx, self._liveness, self._ctx.policy.members
-        silent = liveness.of(key for key, member in members.items() if member.is_suspected)
+        answering = liveness.answering(members)
         leaving = liveness.of(key for key, member in members.items() if member.is_leaving)
-        addresses = {c: liveness.daemon_address(c) for c in liveness.with_daemon if c not in silent}
+        addresses = {c: liveness.daemon_address(c) for c in liveness.with_daemon if c in answering}
         with suppress(GpulaunchError, OSError):
             if newcomers and (found := self._replicas.newest(list(addresses))):
                 self._replicas.prefetch(
