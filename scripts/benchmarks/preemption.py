@@ -12,11 +12,12 @@ from measuring import compare, missed, report, scratch, together
 from gpulaunch.cluster import machines
 from gpulaunch.runs import preempt
 from gpulaunch.runs.record import latest_run
-from supervisor.plain_ddp import SCRIPT, steps
+from supervisor.plain_ddp import SCRIPT, Step, steps
 from support import eventually
 
-ROUNDS = 3
-CASES = {"a replacement": [], "a spare": ["--spares", 1]}
+ROUNDS = 2  # Preemptions in each run.
+CASES = {"a replacement": 0, "a spare": 1}  # The number of spares.
+SPARE = "Ready to take over"
 
 
 def cold_start() -> float:
@@ -27,35 +28,41 @@ def cold_start() -> float:
     return steps(marks)[-1].time - began
 
 
-def stall(name: str, options: list[object], machine: int) -> tuple[float, int]:
-    """Return the longest gap between two steps, and how many steps were repeated."""
+def preempted_run(name: str, spares: int) -> list[Step]:
+    """Train on two machines, take each away in turn, and return the steps."""
     marks = Path("..", name).absolute()
-    common = ["--name", name, "--machines", 2, "--setup", "sleep 15", "--detach"]
-    together(["gpulaunch", "run", *common, *options, "--", "train.py", marks])
+    options = ["--name", name, "--machines", 2, "--spares", spares, "--setup", "sleep 15"]
+    together(["gpulaunch", "run", *options, "--detach", "--", "train.py", marks])
+
+    def take_a_machine(attempt: int) -> None:
+        record = latest_run(name)
+        eventually(lambda: record.files.journal.read_text().count(SPARE) >= spares * (attempt + 1))
+        conn = next(conn for conn in machines.find(name) if conn.index == attempt % 2)
+        preempt.preempt(record, conn, 120)
+        eventually(lambda: sum(step.attempt > attempt for step in steps(marks)) > 5)
+
     try:
-        eventually(lambda: latest_run(name).newest_generation)
-        conn = next(conn for conn in machines.find(name) if conn.index == machine)
-        preempt.preempt(latest_run(name), conn, 120)
-        eventually(lambda: sum(step.attempt for step in steps(marks)) > 5)
-        numbers, times, *_ = zip(*steps(marks), strict=True)
+        eventually(lambda: latest_run(name).newest_generation)  # A save has been timed.
+        for attempt in range(ROUNDS):
+            take_a_machine(attempt)
+        return steps(marks)
     finally:
         together(["gpulaunch", "down", name, "--yes"])
-    return max(b - a for a, b in pairwise(times)), len(numbers) - len(set(numbers))
 
 
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     Path("train.py").write_text(SCRIPT)
     cold_start()  # It fills the disk's cache.
-    for number, (case, options) in enumerate(CASES.items()):
-        rounds = [
-            (cold_start(), *stall(f"job-{number}-{n}", options, machine=n % 2))
-            for n in range(ROUNDS)
-        ]
-        colds, gaps, repeats = zip(*rounds, strict=True)
-        cold, gap = statistics.median(colds), statistics.median(gaps)
-        compare(f"longest gap, with {case}", gap, "a cold start", cold, 0.5)
-        report(f"repeated steps, with {case}", str(sum(repeats)), "none", not any(repeats))
+    colds, runs = [cold_start()], {}
+    for case, spares in CASES.items():
+        runs[case] = preempted_run(f"spares-{spares}", spares)
+        colds.append(cold_start())
+    for case, taken in runs.items():
+        gap = max(b.time - a.time for a, b in pairwise(taken))
+        compare(f"longest gap, with {case}", gap, "a cold start", statistics.median(colds), 0.5)
+        repeats = len(taken) - len({step.number for step in taken})
+        report(f"repeated steps, with {case}", str(repeats), "none", not repeats)
 
 
 if __name__ == "__main__":
