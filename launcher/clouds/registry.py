@@ -88,6 +88,12 @@ def controllers_by_tags(cloud: str, job: str, regions: Sequence[str]) -> "Contro
     return ControllersByTags(service(cloud), job, regions)
 
 
+def set_handed_over(cloud: str, job: str, is_handed_over: bool) -> None:
+    """Leave a rented job's limits to a controller, or enforce them from this computer again."""
+    if capabilities(cloud).provisions:
+        rented(cloud).set_handed_over(job, is_handed_over)
+
+
 def keep_keys_renewed(cloud: str, job: str, warn: Callable[[str], None]) -> None:
     """Have this process renew its keys when they are refused, within the job's account."""
     if capabilities(cloud).provisions:

@@ -44,9 +44,8 @@ class Controller:
         """Store it with these changes, and return it as stored."""
         changed = replace(self, **changes)
         records.write_record(files.controller, changed)
-        if self.cloud in registry.ACCOUNTS:
-            is_away = changed.stage in (STARTING, HANDED_OVER) and not changed.is_this_computer
-            registry.rented(self.cloud).set_handed_over(self.job, is_away)
+        is_away = changed.stage in (STARTING, HANDED_OVER) and not changed.is_this_computer
+        registry.set_handed_over(self.cloud, self.job, is_away)
         return changed
 
     @property
