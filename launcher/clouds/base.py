@@ -100,6 +100,17 @@ class Lapse:
     since: float
 
 
+class ClientLine(str):
+    """A line of a `Preview` that holds only if this computer supervises."""
+
+    instead: str  # What holds with a controller, if anything does.
+
+    def __new__(cls, text: str, instead: str = "") -> "ClientLine":
+        line = super().__new__(cls, text)
+        line.instead = instead
+        return line
+
+
 @dataclass(frozen=True)
 class Preview:
     """What `create` would do."""

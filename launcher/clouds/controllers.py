@@ -57,16 +57,17 @@ class Controllers:
 
     # On the client.
 
-    def preview(self, job: str, rental: Rental, *, online: bool, role: str = "") -> Preview:
+    def preview(self, job: str, rental: Rental, *, patience: float, online: bool) -> Preview:
         """Say what `rent` would do and cost. Unless `online`, it needs no credentials."""
         if not online:
-            return self._dry_run(job, rental, role)
-        own = self._rental(rental, self._region(job, rental), role, patience=0)
+            return self._dry_run(job, rental, patience)
+        own = self._rental(rental, self._region(job, rental), "", patience)
         offer = requirements.candidates(self._service, own, 1).offers[0]
         price = "its price is unknown, and is left out of the cost"
         if offer.price is not None:
-            price = f"{money_text(offer.price, offer.currency)} an hour, as part of the cost"
-        return Preview([], cost=[f"A controller, {offer.label}: {price}.", _fate(own)])
+            price = f"{money_text(offer.price, offer.currency)} an hour more, within any --max-cost"
+        what = f"A controller, on-demand {offer.type.name} in {offer.region}"
+        return Preview([], cost=[f"{what}: {price}.", *self._fate(own)])
 
     def rent(
         self,
@@ -89,8 +90,7 @@ class Controllers:
         with self._lock(controller_id):
             ledger = self._resumed(job, controller_id, observer)
             if not ledger:
-                seconds = patience + controller_grace_seconds()
-                own = self._rental(rental, self._region(job, rental), role, seconds)
+                own = self._rental(rental, self._region(job, rental), role, patience)
                 existing = Ledger.load(self.cloud, job)
                 job_id = existing.job_id if existing and existing.seen else job_id
                 ledger = self._rent(job, job_id, controller_id, own, observer)
@@ -248,16 +248,16 @@ class Controllers:
         if own := ControllerLedger.own():
             controller_lifetime.Lifetime(self._service, own, warn).retire(keep_disk)
 
-    def _rental(self, of_job: Rental, region: str | None, role: str, patience: float) -> Rental:
+    def _rental(self, of_job: Rental, region: str, role: str, patience: float) -> Rental:
         return Rental(
             **{name: getattr(of_job, name) for name in _INHERITED},
-            region=(region,) if region else (),
+            region=(region,),
             instance_type=of_job.controller_type or tuple(self._service.controller_types),
             image=_IMAGE,
             disk_size=of_job.controller_disk_size,
             role=role,
             efa=False,
-            max_time=patience or None,
+            max_time=patience + controller_grace_seconds(),
             idle_timeout=None,
         )
 
@@ -270,11 +270,11 @@ class Controllers:
             return regions[0]
         return requirements.candidates(self._service, rental, 1).offers[0].region
 
-    def _dry_run(self, job: str, rental: Rental, role: str) -> Preview:
+    def _dry_run(self, job: str, rental: Rental, patience: float) -> Preview:
         service = self._service
         named = offers.named_regions(service, rental)
         region = named[0] if len(named) == 1 and offers.ALL_REGIONS not in named else "<region>"
-        own = self._rental(rental, region, role, patience=0)
+        own = self._rental(rental, region, "<role>", patience)
         entry = offers.image_entry(service, _IMAGE)
         image = Image(f"<id of {entry.source(region) or _IMAGE}>", user=entry.user or "<user>")
         kind = InstanceType(own.instance_type[0])
@@ -283,13 +283,23 @@ class Controllers:
         ledger = ControllerLedger(self.cloud, job, "<controller id>", owner, Bill("", "", ""))
         ledger.supervises = "<job id>"
         offer = Offer(region, "<zone>", kind, spot=False)
-        patience = rental.wait_for_capacity + controller_grace_seconds()
-        order = requirements.order(
-            service, ledger, template, offer, [0], round(time.time() + patience), None
-        )
+        deadline = round(time.time() + (own.max_time or 0))
+        order = requirements.order(service, ledger, template, offer, [0], deadline, None)
         requests = [{"region": region, **request} for request in service.preview_requests(order)]
         types = ", ".join(own.instance_type)
-        return Preview([], requests, [f"A controller: the cheapest of {types}.", _fate(own)])
+        return Preview([], requests, [f"A controller: the cheapest of {types}.", *self._fate(own)])
+
+    def _fate(self, own: Rental) -> list[str]:
+        """Return how a controller ends, and the longest that it can bill after the machines."""
+        stuck = f"it stops {duration_text(own.max_time or 0)} after the last machine"
+        if not self._service.power_off_ends_billing:
+            later = duration_text(controller_lifetime.RELEASE_DELAY_SECONDS)
+            stuck += f", or else {self._service.title} releases it {later} later"
+        return [
+            "It ends with the run. If the results are nowhere else then, it is stopped, and its "
+            f"{own.disk_size} GB disk bills until `gpulaunch attach` or `gpulaunch down`.",
+            f"If it is stuck, {stuck}.",
+        ]
 
     def _resumed(self, job: str, controller_id: str, observer: Observer) -> ControllerLedger | None:
         """Return the ledger of a controller that an earlier try has rented, if that exists."""
@@ -384,10 +394,3 @@ class Controllers:
 
 def _lock_name(controller_id: str) -> str:
     return f"job-controller-{controller_id}"
-
-
-def _fate(own: Rental) -> str:
-    return (
-        "It ends with the run. If the results are nowhere else then, it is stopped, and its "
-        f"{own.disk_size} GB disk bills until `gpulaunch attach` or `gpulaunch down`."
-    )

@@ -27,7 +27,7 @@ from ..spec import command_options, launchers, storage, uv
 from ..spec.command import Command
 from ..spec.run import RunSpec
 from . import buckets, provenance, spares, worst_case
-from .controller import preparation
+from .controller import preparation, price
 from .controller.choice import Choice, choose
 from .record import run_numbers
 from .redaction import redacted
@@ -137,7 +137,9 @@ def plan(
     services.check(spec.notify)
     controller = choose(spec, online=online)
     spec = replace(spec, controller=controller.where)
+    with_controller = price.start_preview(spec, controller, online)
     seen, is_new_job = preview_run(spec, online)
+    seen = with_controller(seen)
     spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
     if online:
         spec = buckets.resolve(spec)

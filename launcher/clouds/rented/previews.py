@@ -9,7 +9,7 @@ from ...formatting import count_text, duration_text, money_text
 from ...plan.facts import Facts
 from ...plan.shell import Placeholder
 from ...spec.rental import Rental
-from ..base import Preview
+from ..base import ClientLine, Preview
 from ..billing import HOLD_SECONDS, Bill
 from . import limits, offers, requirements, volumes
 from .ledger import Ledger, MachineTemplate
@@ -174,12 +174,14 @@ def _limits(service: Service, rental: Rental, rate: float | None, currency: str)
     if rental.idle_timeout:
         lines.append(f"They are {fate} after {duration_text(rental.idle_timeout)} of idleness.")
     if not service.power_off_ends_billing:
-        lines.append("The idle limit, and a deadline under 33 min, need this computer awake.")
+        need = "The idle limit, and a deadline under 33 min, need"
+        lines.append(ClientLine(f"{need} this computer awake.", f"{need} the controller."))
         if rental.lease and not ends:
-            lines.append(
-                f"If this computer is out of touch for {duration_text(rental.lease)} (the lease), "
+            lapse = (
+                f"is out of touch for {duration_text(rental.lease)} (the lease), "
                 f"{service.title} releases the machines, with their disks."
             )
+            lines.append(ClientLine(f"If this computer {lapse}", f"If the controller {lapse}"))
     return lines
 
 
@@ -245,8 +247,10 @@ def _key_warning(service: Service, end: float) -> list[str]:
         stops += ", the idle limit does not hold, and the lease is not renewed"
     renew = "sign in again" if expiry.is_sign_in else "renew it in its file"
     return [
-        f"Warning: {expiry.what} {when}. From then on {stops}, until you {renew} or "
-        "run `gpulaunch attach` with a good one."
+        ClientLine(
+            f"Warning: {expiry.what} {when}. From then on {stops}, until you {renew} or "
+            "run `gpulaunch attach` with a good one."
+        )
     ]
 
 

@@ -37,16 +37,20 @@ def get_machine(controller: Controller, spec: RunSpec, job_id: str, observer: Ob
     rental, roles = rental_of(spec), registry.roles(controller.cloud)
     if not (role := roles.controller_role(rental)):
         raise GpulaunchError(roles.why_no_role(rental))
-    patience = spec.rental.wait_for_capacity + (spec.recovery_timeout or Rules.recovery_timeout)
     return registry.controllers(controller.cloud).rent(
         controller.job,
         controller.id,
         rental,
         job_id=job_id,
         role=role,
-        patience=patience,
+        patience=patience(spec),
         observer=observer,
     )
+
+
+def patience(spec: RunSpec) -> float:
+    """Return the most seconds for which the run may rightly have no machines."""
+    return spec.rental.wait_for_capacity + (spec.recovery_timeout or Rules.recovery_timeout)
 
 
 def install(
