@@ -62,6 +62,7 @@ prepare_test_programs() {
             --no-install-recommends "${missing[@]}"; } >/dev/null || echo "That failed" >&2
     fi
     unpack_cloud_init || echo "Could not fetch cloud-init" >&2
+    unpack_container_engines || echo "Could not fetch Docker and Podman" >&2
     install_from_conda_forge conda:conda python38:python=3.8 openmpi5:openmpi=5 rclone:rclone \
         seaweedfs:seaweedfs
 }
@@ -101,5 +102,28 @@ unpack_cloud_init() {
         fetch() { apt-get download -qq cloud-init python3-configobj 2>/dev/null; }
         fetch || { apt-get update -qq && fetch; } || exit
         for package in *.deb; do dpkg-deb --extract "$package" . || exit; done
+    ) && touch "$folder.done"
+}
+
+# Docker, Podman and a registry, with the packages that they need and this computer lacks. They are
+# only unpacked, so no service starts: the tests run them inside test hosts.
+unpack_container_engines() {
+    local folder=$venv/tools/containers package
+    [[ -f $folder.done ]] || ! command -v apt-get >/dev/null && return
+    rm -rf "$folder" && mkdir -p "$folder"/usr/{bin,sbin,lib}
+    (
+        cd "$folder"
+        ln -s usr/bin usr/sbin usr/lib .
+        wanted=(docker.io containerd runc tini docker-registry podman conmon crun)
+        fetch() {
+            lacking=$(apt-get install -s --no-install-recommends "${wanted[@]}") &&
+                apt-get download -qq "${wanted[@]}" \
+                    $(awk '/^Inst/ && $3 !~ /^\[/ {print $2}' <<<"$lacking") 2>/dev/null
+        }
+        fetch || { apt-get update -qq && fetch; } || exit
+        for package in *.deb; do
+            dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink || exit
+        done
+        rm ./*.deb
     ) && touch "$folder.done"
 }

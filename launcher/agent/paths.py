@@ -47,6 +47,10 @@ class AgentPaths:
         """Return a shell session's folder, or a file in it, such as its queue or state."""
         return os.path.join(self.sessions, str(number), part)
 
+    def container(self, part: str = "") -> str:
+        """Return the folder about the machine's container, or a file in it, such as its state."""
+        return os.path.join(self.root, "container", part)
+
     def manifest(self, folder: str) -> str:
         """Return the file that lists what was last synced into a folder."""
         return os.path.join(self.manifests, _digest(folder))

@@ -121,6 +121,7 @@ class Preview:
     placeholders: Sequence[Placeholder] = ()
     cost: Sequence[str] = ()  # The price and the limits, to which the user has to agree.
     disk: int | None = None  # The bytes of the largest disk that any of them may get, if known.
+    architectures: Sequence[str] = ()  # Those that they may have, if known, by Docker's names.
 
 
 @dataclass(frozen=True)

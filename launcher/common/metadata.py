@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import calendar
 import http.client
+import json
 import re
 import time
+from contextlib import suppress
 from typing import Mapping, NamedTuple
 from urllib.parse import urlsplit
 
@@ -35,6 +37,10 @@ SERVICES = {
         300,
     ),
 }
+_ROLE_KEYS = {
+    "aws": ("/latest/meta-data/iam/security-credentials/", ("SecretAccessKey", "Token")),
+    "aliyun": ("/latest/meta-data/ram/security-credentials/", ("AccessKeySecret", "SecurityToken")),
+}
 
 
 def endpoint(cloud: str, env: Mapping[str, str]) -> str | None:
@@ -45,6 +51,18 @@ def endpoint(cloud: str, env: Mapping[str, str]) -> str | None:
     is_disabled = env.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
     default = None if is_disabled else SERVICES[cloud].address
     return env.get("GPULAUNCH_METADATA_ENDPOINT") or aws or default
+
+
+def role_keys(cloud: str, url: str, role: str = "") -> list[str]:
+    """Return the id, secret and token of the machine's role, or nothing if it has none."""
+    folder, fields = _ROLE_KEYS[cloud]
+    service = Metadata(cloud, url, timeout=10, lifetime=60)
+    with suppress(OSError, ValueError, KeyError):
+        status, role = (200, role) if role else service.get(folder)
+        if status == 200:
+            found = json.loads(service.get(folder + role.strip())[1])
+            return [found[field] for field in ("AccessKeyId", *fields)]
+    return []
 
 
 class Metadata:

@@ -10,9 +10,13 @@ from ..common.probe import NVIDIA_SMI_SECONDS
 from ..errors import GpulaunchError
 from ..parallel import on_all
 from ..plan import python, shell
+from ..plan.facts import Facts
 from ..timeouts import silence_seconds
 from . import checks
 from .checks import FAILED, Finding, HealthReport
+
+# Returns the shell text that runs a script in the environment to be checked.
+Enter = Callable[[Facts, str], str]
 
 _GPU_SECONDS = 5
 _SOFTWARE_SECONDS = 90  # A new cloud disk loads each block when it is first read.
@@ -29,11 +33,11 @@ print("gpulaunch cuda", found.get("cuda") or "")
 
 def examine(
     conns: Sequence[Connection],
-    enter: Callable[[Connection], str],
+    enter: Enter,
     is_quick: bool,
     session: int = 0,
 ) -> list[Finding]:
-    """Check the machines' health. `enter` gives the shell text that enters an environment."""
+    """Check the machines' health."""
     answers = dict(zip((conn.index for conn in conns), on_all(conns, _listen), strict=True))
     ports = {index: port for index, port in answers.items() if isinstance(port, int)}
     living = [conn for conn in conns if conn.index in ports]
@@ -48,7 +52,7 @@ def examine(
         addresses = [(other.facts.address, ports[other.index]) for other in others]
         gpus = _expected_gpus(conn, conns)
         with ThreadPoolExecutor() as pool:
-            software = pool.submit(_software, conn, enter(conn), session)
+            software = pool.submit(_software, conn, enter, session)
             probes = pool.submit(conn.agent.probe_ports, addresses, min(10, timeout))
             health = conn.agent.health(gpus > 0, timeout, conn.cloud.capabilities.may_sudo)
         unreached = {o.index: why for o, why in zip(others, probes.result(), strict=True) if why}
@@ -86,10 +90,12 @@ def _listen(conn: Connection) -> int | Finding:
         return Finding("connection", FAILED, str(error), (conn.index,))
 
 
-def _software(conn: Connection, enter: str, session: int) -> dict[str, str]:
-    lines = [enter, 'echo gpulaunch locked "$(ulimit -l)"', shell.join(python.code(_VERSIONS))]
+def _software(conn: Connection, enter: Enter, session: int) -> dict[str, str]:
+    lines = ['echo gpulaunch locked "$(ulimit -l)"', shell.join(python.code(_VERSIONS))]
     found: dict[str, str] = {}
-    for line in run_bounded(conn, "\n".join(lines), _SOFTWARE_SECONDS, session).splitlines():
+    for line in run_bounded(
+        conn, enter(conn.facts, "\n".join(lines)), _SOFTWARE_SECONDS, session
+    ).splitlines():
         with suppress(ValueError):
             mark, key, value = line.split(" ", 2)
             if mark == "gpulaunch":

@@ -9,7 +9,7 @@ from ..cluster.connection import Connection
 from ..parallel import on_all
 from ..plan import nccl, python, shell
 from .checks import FAILED, OK, Finding
-from .health_check import run_bounded
+from .health_check import Enter, run_bounded
 
 _SUBJECT = "all-reduce"
 _PAIR_SECONDS = 180
@@ -18,9 +18,7 @@ _SLOW = 0.4  # Of the usual speed.
 Speeds = Mapping[tuple[int, int], float]  # Bits a second. Zero where the pair failed.
 
 
-def measure(
-    conns: Sequence[Connection], enter: Callable[[Connection], str], say: Callable[[str], None]
-) -> list[Finding]:
+def measure(conns: Sequence[Connection], enter: Enter, say: Callable[[str], None]) -> list[Finding]:
     """Time each machine with two others, and one that seems slow with the fastest as well."""
     by_index = {conn.index: conn for conn in conns}
     speeds: dict[tuple[int, int], float] = {}
@@ -89,9 +87,7 @@ def _best(speeds: Speeds) -> dict[int, float]:
     return {i: max(speed for pair, speed in speeds.items() if i in pair) for i in sorted(machines)}
 
 
-def _scripts(
-    first: Connection, second: Connection, enter: Callable[[Connection], str]
-) -> list[str]:
+def _scripts(first: Connection, second: Connection, enter: Enter) -> list[str]:
     gpus = min(first.facts.gpus, second.facts.gpus)
     each = max(1, gpus)
     port = str(first.agent.free_port())
@@ -100,13 +96,12 @@ def _scripts(
     for side, conn in enumerate((first, second)):
         words = [first.facts.address, port, str(side), str(gpus)]
         lines = [
-            enter(conn),
             *shell.exports(nccl.environment(conn.facts, [each, each], "default")),
             f"for ((worker = 0; worker < {each}; worker++)); do",
             f'  {shell.join([*python.code(program), *words])} "$worker" &',
             "done; wait",
         ]
-        scripts.append("\n".join(lines))
+        scripts.append(enter(conn.facts, "\n".join(lines)))
     return scripts
 
 

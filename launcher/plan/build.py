@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from ..common.containers import PASSWORD_VARIABLE
+from ..common.protocol.containers import ContainerConfig
 from ..errors import UsageError
 from ..formatting import machines_text
 from ..spec.run import RunSpec
 from ..spec.storage import REMOTE, is_fetched
-from . import frameworks, gpus, launchers, mpi, nccl, python, shell, uv
+from . import container, frameworks, gpus, launchers, mpi, nccl, python, shell, uv
 from .facts import Facts, RunPaths
 from .launchers import Launch, WorkerGroup
 from .shell import Placeholder
@@ -93,6 +95,29 @@ def activation(spec: RunSpec, machine: Facts) -> list[str]:
     return [f"source {shell.quote(machine.activation)}"] if spec.conda_env or spec.venv else []
 
 
+def contained(spec: RunSpec, machine: Facts, script: str, *options: str) -> str:
+    """Return shell text that runs a script in the run's container, if it has one."""
+    if not spec.container:
+        return script
+    secrets = [name for name in spec.secret if name != PASSWORD_VARIABLE]
+    return container.inside(machine, script, [*options, *secrets])
+
+
+def container_config(
+    spec: RunSpec, machine: Facts, directory: str, may_sudo: bool = False
+) -> ContainerConfig:
+    """Return the machine's container, for a run that has one."""
+    assert spec.in_container
+    shared = re.sub("^~", lambda _: machine.home, spec.shared_dir or "")
+    folders = [path for path in (directory, data_folder(spec, machine), shared) if path]
+    return container.config(spec.in_container, gpus.as_checked(spec, machine), may_sudo, folders)
+
+
+def in_last_environment(machine: Facts, script: str) -> str:
+    """Return shell text that runs a script in the job's container and last environment."""
+    return container.inside_if_any(machine, last_activation(machine) + script)
+
+
 def last_activation(machine: Facts) -> str:
     """Return the lines that enter the environment of the machine's last run, if that had one."""
     files = map(shell.quote, (machine.activation, machine.uv_activation))
@@ -103,6 +128,8 @@ def notes(spec: RunSpec, machines: Sequence[Facts]) -> Iterator[str]:
     """Yield what the user should know about the plan before it runs."""
     yield from spec.notes
     yield from dict.fromkeys(_likely_typos(spec.command.arguments))
+    if spec.container and len(machines) > 1 and any(machine.efa for machine in machines):
+        yield "NCCL uses EFA in a container only if the image has libfabric and aws-ofi-nccl."
     if spec.nccl_preset in nccl.PRESET_NOTES:
         yield f"--nccl-preset {spec.nccl_preset}: {nccl.PRESET_NOTES[spec.nccl_preset]}"
     workers = worker_counts(spec.launcher, spec.nproc_per_node, machines)
@@ -244,5 +271,5 @@ def _machine_plan(
         env={name: shell.readable(word) for name, word in env.items()},
         argv=tuple(map(shell.readable, argv)),
         files={shell.readable(path): shell.readable(text) for path, text in launch.files.items()},
-        script="\n".join(lines) + "\n",
+        script=contained(spec, group.machine, "\n".join(lines) + "\n", container.SWEEP),
     )

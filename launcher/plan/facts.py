@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..common.containers import ENTER
 from ..common.run_folder import RunFolder
 
 
@@ -55,6 +56,11 @@ class Facts:
     def activation(self) -> str:
         """The shell file that activates the last run's conda or virtual environment."""
         return f"{self.state}/activate"
+
+    @property
+    def container_entry(self) -> str:
+        """The program that enters the job's container. It exists only if the job has one."""
+        return f"{self.state}/{ENTER}"
 
     @property
     def uv(self) -> str:

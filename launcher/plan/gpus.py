@@ -36,7 +36,7 @@ def environment(spec: RunSpec, machine: Facts) -> dict[str, str]:
 
 def preamble(spec: RunSpec, machine: Facts) -> list[str]:
     """Return shell text that keeps an image's CUDA libraries from hiding torch's own."""
-    if not machine.billed_gpus or _SEARCH_PATH in (*spec.env, *spec.secret):
+    if not machine.billed_gpus or spec.container or _SEARCH_PATH in (*spec.env, *spec.secret):
         return []
     find = shell.join([*uv.words(spec), *python.module("gpulaunch_training._cuda_libraries")])
     is_wanted = f'[ -n "${{{_SEARCH_PATH}-}}" ] && libraries=$({find})'

@@ -42,7 +42,7 @@ def memory(spec: RunSpec, workers: Sequence[int]) -> int:
     return _TORCH_PROCESS_BYTES * (launchers + sum(workers)) if "torch" in modules(spec) else 0
 
 
-def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
+def probe(spec: RunSpec, machine: Facts, directory: str, machines: int = 1) -> str:
     """Return shell text that prints a line for each thing that is missing, for `check_report`."""
     search_paths = {name: spec.env[name] for name in ("PATH", "PYTHONPATH") if name in spec.env}
     lines = [
@@ -54,14 +54,17 @@ def probe(spec: RunSpec, machine: Facts, directory: str) -> str:
         lines.append(f"test -e {shell.quote(data)} || echo data {shell.quote(data)}")
     lines.append('[ -z "$(ls /sys/class/infiniband 2>/dev/null)" ] || echo locked "$(ulimit -l)"')
     lines += uv.for_probe(spec, machine)
-    for name in map(shell.quote, programs(spec)):
+    logs_in = spec.container and spec.launcher == "mpirun" and machines > 1
+    for name in map(shell.quote, [*programs(spec), *(["ssh"] if logs_in else [])]):
         lines.append(f'test -x "$(type -P {name})" || echo program {name}')
     if spec.command.script and spec.command.script not in programs(spec):
         script = shell.quote(spec.command.script)
         lines.append(f"test -e {script} || echo file {script}")
     if modules(spec):
         lines.append(shell.join([*python.code(_FIND_MODULES), *modules(spec)]))
-    return "\n".join(lines)
+    if spec.container:
+        lines.insert(0, f"echo container {shell.quote(spec.container)}")
+    return build.contained(spec, machine, "\n".join(lines))
 
 
 def check_report(report: str) -> str | None:
@@ -70,6 +73,12 @@ def check_report(report: str) -> str | None:
     for line in report.splitlines():
         kind, _, name = line.partition(" ")
         found.setdefault(kind, []).append(name)
+    lacking = [*found.get("program", ()), *(() if "uv" in found else found.get("module", ()))]
+    if "container" in found and lacking:
+        raise UsageError(
+            f"the image {found['container'][0]} lacks {', '.join(lacking)}",
+            "Install that with --setup, or choose another --container.",
+        )
     if "program" in found:
         raise missing_programs(found["program"])
     if "data" in found:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         OperationProgress,
         Outcome,
     )
+    from ..common.protocol.containers import ContainerConfig, PullConfig, PulledImage
     from ..common.protocol.files import Edit, Extent, Piece, Spans
     from ..common.protocol.host import Address, CudaStatus, Health, Postmortem, RankStack, SmiOutput
     from ..common.protocol.mirror import Export, ExportRequest
@@ -109,6 +110,14 @@ def _entries(rows: list[list[Any]]) -> list[Entry]:
     return list(map(Entry.of, rows))
 
 
+def value_of(outcome: Outcome) -> Any:
+    """Return an operation's value, or raise its problem."""
+    if "problem" in outcome:
+        kind = UsageError if outcome.get("is_input") else GpulaunchError
+        raise kind(*outcome["problem"].split("\n"))
+    return outcome["value"]
+
+
 class LongOperation(Generic[T]):
     """Work on a machine, such as a transfer, in a process that outlives a dropped connection."""
 
@@ -138,9 +147,8 @@ class LongOperation(Generic[T]):
         if not self._outcome:
             reply = AgentClient(self._transport).poll_operation(self._name, timeout)
             self._outcome, self.progress = reply["outcome"], reply["progress"]
-        if self._outcome and "problem" in self._outcome:
-            kind = UsageError if self._outcome.get("is_input") else GpulaunchError
-            raise kind(*self._outcome["problem"].split("\n"))
+        if self._outcome:
+            value_of(self._outcome)
         return bool(self._outcome)
 
     def result(self, check: Callable[[], None] = lambda: None) -> T:
@@ -578,6 +586,23 @@ class AgentClient:
     @_operation("run.compile_cache")
     def fetch_compile_cache(self, root: str, source: DaemonAddress) -> int:
         """Copy what torch.compile's cache lacks here from another machine. Returns the bytes."""
+
+    # The container.
+
+    @_long_operation("containers.images")
+    def pull_image(self, config: PullConfig) -> LongOperation[PulledImage]:
+        """Get an image, unless the machine has it. A rented machine also gets an engine."""
+
+    @_operation("containers.lifecycle")
+    def start_container(self, config: ContainerConfig, run: str | None) -> Outcome:
+        """Start the container, unless it runs. It ends with the `run` of this token, or the job.
+
+        The outcome's value is a `StartedContainer`.
+        """
+
+    @_operation("containers.lifecycle")
+    def leave_container(self) -> bool:
+        """Forget an earlier run's container. Return whether that or the job had one."""
 
     # Checkpoints.
 

@@ -18,7 +18,7 @@ from ..common.protocol.storage import ARCHIVE_ENDINGS
 from ..errors import GpulaunchError, UsageError
 from ..formatting import size_text
 from ..notify import services
-from ..plan import build, needs
+from ..plan import build, container, needs
 from ..plan.build import MachinePlan
 from ..plan.facts import Facts
 from ..plan.shell import Placeholder
@@ -26,7 +26,7 @@ from ..remote.selection import RUNS_FOLDER, Selection, select
 from ..spec import command_options, launchers, storage, uv
 from ..spec.command import Command
 from ..spec.run import RunSpec
-from . import buckets, provenance, spares, worst_case
+from . import buckets, container_image, provenance, spares, worst_case
 from .controller import preparation, price
 from .controller.choice import Choice, choose
 from .record import run_numbers
@@ -74,6 +74,14 @@ class Plan:
     def worst_case(self) -> list[str]:
         return worst_case.lines(self.spec, self.is_new_job)
 
+    def container_commands(self, machine: MachinePlan) -> list[str]:
+        """Return the lines that start a machine's container, if the run has one."""
+        if not self.spec.container:
+            return []
+        facts = self.preview.machines[machine.index]
+        config = build.container_config(self.spec, facts, machine.directory)
+        return container.commands(facts, config)
+
     def as_json(self) -> dict[str, Any]:
         sync = None
         if self.selection:
@@ -87,6 +95,7 @@ class Plan:
             "requests": list(self.preview.requests),
             "sync": sync,
             "setup": "" if self.spec.skip_setup else self.shown.setup,
+            "container": self.spec.container,
             "conda_env": self.spec.conda_env,
             "venv": self.spec.venv,
             "controller": self.spec.controller,
@@ -97,6 +106,7 @@ class Plan:
             "collect": list(self.spec.collect),
             "launcher": self.spec.launcher,
             "machines": [vars(machine) for machine in self.machines],
+            "container_commands": list(map(self.container_commands, self.machines)),
             "placeholders": {f"<{p.name}>": p.meaning for p in self.placeholders},
             "output": str(self.output),
             "notes": self.notes,
@@ -143,6 +153,10 @@ def plan(
     spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
     if online:
         spec = buckets.resolve(spec)
+    if online and (wanted := spec.in_container):
+        may_have_role = bool(spec.rental.role) or not is_new_job
+        wanted = container_image.checked(wanted, spec.cloud, seen, may_have_role, spec.secret)
+        spec = replace(spec, pinned_image=wanted.pinned)
     number = max(run_numbers(spec.name), default=0) + 1
     while output is None and Path(RUNS_FOLDER, spec.name, str(number)).exists():
         number += 1

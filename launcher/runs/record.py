@@ -214,6 +214,13 @@ class RunRecord:
         """Change the run's state, and save."""
         self._commit(state=state)
 
+    def pin_image(self, name: str) -> str:
+        """Save the container's image, unless one has been pinned. Return the one that holds."""
+        with _lock:
+            if not self.spec.pinned_image:
+                self._commit(spec=replace(self.spec, pinned_image=name))
+            return self.spec.pinned_image
+
     def note_job(self, job_id: str, machines: Sequence[Machine]) -> None:
         """Note the job that the run's first machines belong to."""
         self._set(job_id=job_id)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ..errors import UsageError
-from . import command, conda, hosts, public_keys, storage, units
+from . import command, conda, container, hosts, public_keys, storage, units
 from .document import Value
 from .limits import MOST_MACHINES, MOST_WORKERS
 from .text import hyphenated, unix_lines
@@ -322,6 +322,10 @@ FOLDER = Kind("filled_text", _folder, "DIR")
 DATA_SOURCE = Kind("filled_text", _data, "SOURCE")
 HOSTS_FILE = Kind("filled_text", _hosts_file, "FILE")
 CONDA_ENV = Kind("filled_text", conda.environment, "NAME|FILE")
+CONTAINER_IMAGE = Kind("filled_text", container.image, "IMAGE")
+MOUNTS = Kind("paths", container.mounts, "SOURCE[:TARGET][:ro]", adds_up=True)
+ENGINE_OPTIONS = Kind("paths", container.options, "OPTION", adds_up=True)
+MACHINE_IMAGE = Kind("filled_text", lambda value: container.machine_image(value, _line(value)))
 MACHINE_PATH = Kind("text", Value.text, "PATH")
 WORKING_SUBFOLDER = Kind("subfolder", _working_subfolder, "PATH")
 SHARED_FOLDER = Kind("full_path", _shared_folder, "PATH")

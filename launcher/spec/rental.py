@@ -45,7 +45,7 @@ class Rental:
     lease: float | None = setting(24 * 3600, kinds.TIME_LIMIT, NO_FLAG, never_blank=True,
         help="On Alibaba Cloud, how long machines last once this computer stops renewing them.")
 
-    image: str = setting("", kinds.LINE, MACHINES, "NAME|ID",
+    image: str = setting("", kinds.MACHINE_IMAGE, MACHINES, "NAME|ID",
         help="What they boot; see `gpulaunch images`.")
     disk_size: int | None = setting(None, kinds.DISK_SIZE, MACHINES,  # GiB.
         help="The root disk, such as 500GB.")

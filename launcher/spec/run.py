@@ -10,6 +10,7 @@ from ..errors import UsageError
 from ..records import stored_as
 from . import kinds
 from .command import Command
+from .container import Container
 from .document import Value
 from .rental import PAID_CLOUDS, Rental
 from .table import DATA, ENVIRONMENT, NO_FLAG, OWN, RECOVERY, REQUIRED, WHERE, WORKERS, setting
@@ -49,6 +50,12 @@ class RunSpec:
         help="How many. A run also takes MIN:MAX, and goes on with as few as MIN. "
         "[default: all of the job's or the file's, or 1]")
 
+    container: str | None = setting(None, kinds.CONTAINER_IMAGE, ENVIRONMENT,
+        help="Run set-up and workers in this container image.")
+    container_mount: tuple[str, ...] = setting((), kinds.MOUNTS, ENVIRONMENT,
+        help="Let the container see this path of the machine. Repeatable.")
+    container_option: tuple[str, ...] = setting((), kinds.ENGINE_OPTIONS, ENVIRONMENT,
+        help="Add this option to `docker run`. Repeatable.")
     conda_env: str | None = setting(None, kinds.CONDA_ENV, ENVIRONMENT,
         help="A conda environment to enter, or a YAML file to make one from.")
     venv: str | None = setting(None, kinds.MACHINE_PATH, ENVIRONMENT,
@@ -138,6 +145,8 @@ class RunSpec:
     resumes_remotely: bool = False  # From its store, or its shared file system.
     buckets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # How to reach each.
     modules: tuple[str, ...] = ()  # What the command imports, to be checked before it starts.
+    registry_user: str = ""  # These two are as in `Container`.
+    pinned_image: str = ""
     notes: tuple[str, ...] = ()
     git_commit: str | None = None  # Of the synced folder.
     git_dirty: bool = False  # The synced files differ from that commit.
@@ -184,9 +193,15 @@ class RunSpec:
         )
 
     @property
+    def in_container(self) -> Container | None:
+        """The container in which set-up and workers run, if any."""
+        rest = (self.container_mount, self.container_option, self.registry_user, self.pinned_image)
+        return Container(self.container, *rest) if self.container else None
+
+    @property
     def may_install(self) -> bool:
         """Whether the run may bring software that new machines lack."""
-        return bool(self.setup or self.conda_env or self.venv or self.command.uv)
+        return bool(self.setup or self.conda_env or self.venv or self.command.uv or self.container)
 
     def resumed(self) -> "RunSpec":
         """Return the spec for an attempt that starts from a checkpoint."""

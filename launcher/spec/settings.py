@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import state_dir
+from ..common.containers import PASSWORD_VARIABLE
 from ..errors import UsageError
 from . import command, images, launchers, table, uv, yaml_file
+from .container import Container
 from .document import Value
 from .kinds import variable_name as variable_name
 from .rental import PAID_CLOUDS, Rental
@@ -21,6 +23,7 @@ SYNONYMS = {
     **dict.fromkeys(("num_nodes", "nodes", "nnodes", "num_tasks", "num_machines"), "machines"),
     **dict.fromkeys(("run", "cmd", "script", "entrypoint", "args"), "command"),
     **dict.fromkeys(("install_script", "install"), "setup"),
+    **dict.fromkeys(("docker", "docker_image", "container_image"), "container"),
     **dict.fromkeys(("envs", "environment"), "env"),
     **dict.fromkeys(("budget", "max_spend"), "max_cost"),
     **dict.fromkeys(("timeout", "time_limit"), "max_time"),
@@ -57,6 +60,9 @@ def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Setting
             settings[key] = tuple(dict.fromkeys(item for value in values for item in parse(value)))
         elif values:
             settings[key] = parse(values[-1])
+    for key in ("container_mount", "container_option"):
+        if key in given and not settings.get("container"):
+            raise given[key].error("there is no --container for it")
     if "hosts" in settings:
         settings["cloud"] = "hosts"
     if "machines" in settings:
@@ -100,6 +106,9 @@ def run_spec(settings: Settings, keep: bool = False) -> RunSpec:
         for_runs["idle_timeout"] = 1800
     known = {key.name: settings[key.name] for key in fields(RunSpec) if key.name in settings}
     known |= {**_split_command(chosen, settings), "rental": Rental.of(for_runs | settings)}
+    if (container := Container.of(settings)) and container.user:
+        known["registry_user"] = container.user
+        known["secret"] = (*known.get("secret", ()), PASSWORD_VARIABLE)
     # The default names of jobs that were made with --launcher none must not change.
     named = chosen if settings.get("launcher") == "none" else known["command"]
     return RunSpec(**{"name": name_from(named.stem), **known})

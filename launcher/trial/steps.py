@@ -169,7 +169,7 @@ class Steps:
     def all_reduce(self) -> str:
         if not self._examined("torch"):
             raise Skipped("the image has no torch")
-        return _judged(measure(self._conns, _enter, self._say))
+        return _judged(measure(self._conns, build.in_last_environment, self._say))
 
     def bucket(self) -> str:
         self._require_machines()
@@ -263,7 +263,7 @@ class Steps:
 
     def _examined(self, subject: str = "") -> list[checks.Finding]:
         if self._findings is None:
-            self._findings = examine(self._conns, _enter, is_quick=False)
+            self._findings = examine(self._conns, build.in_last_environment, is_quick=False)
         return [finding for finding in self._findings if subject in ("", finding.subject)]
 
     def _start(self, with_store: bool, resumes: TrialRun | None = None) -> TrialRun:
@@ -328,7 +328,3 @@ def _service_timeout() -> float:
 
 def _ask(conn: Connection, script: str) -> list[str]:
     return run_bounded(conn, script, _COMMAND_SECONDS).strip().splitlines()
-
-
-def _enter(conn: Connection) -> str:
-    return build.last_activation(conn.facts)

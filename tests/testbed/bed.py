@@ -47,6 +47,7 @@ class Bed:
         self.folder = Path(folder)
         self.hosts = []
         self.cloud_hosts = []
+        self.shown = []  # Folders of this computer that later hosts see.
         self.key = self.folder / "id_ed25519"
         self.ssh_config = self.folder / "ssh_config"
         self.known_hosts = self.folder / "known_hosts"  # The user's own.
@@ -154,7 +155,7 @@ class Host:
             **{key: getattr(self, key) for key in ("name", "address", "address6", "interface")},
             "folder": str(self.folder),
             "home": home,
-            "keep": sorted({sys.prefix, sys.base_prefix} - {"/usr"}),
+            "keep": sorted({sys.prefix, sys.base_prefix, *bed.shown} - {"/usr"}),
             # A host has only what gpulaunch ships to it.
             "hide": [str(_PROJECT / "launcher"), str(_PROJECT / "training"), *hide],
         }

@@ -134,12 +134,22 @@ def _descriptors(pid: int) -> Iterator[tuple[str, str]]:
 
 
 def _written_by_proc(top: str, or_read: bool) -> Iterator[str]:
+    own = _mount_namespace(os.getpid())
     for pid in _pids():
-        for link, path in _descriptors(pid):
+        # In our container, a link on the way to the folder is a mount, and so is not resolved.
+        is_contained = _mount_namespace(pid) != own and MARK.encode() in _proc(pid, "environ")
+        for link, seen in _descriptors(pid):
             with suppress(OSError):
+                path = os.path.realpath(seen) if is_contained and seen.startswith("/") else seen
                 # The link's own mode shows how the file was opened.
                 if path.startswith(top) and (or_read or os.lstat(link).st_mode & 0o200):
                     yield path
+
+
+def _mount_namespace(pid: int) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/mnt")
+    return ""
 
 
 def _written_by_lsof(top: str, or_read: bool = False) -> Iterator[str]:

@@ -23,9 +23,15 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _BIN = os.path.normpath(f"{_HERE}/../../../bin")  # Where the launcher unpacks it, beside the agent.
 _PRELUDE = os.path.join(_HERE, "shell.bash")
 _CODE = os.path.normpath(f"{_HERE}/../../..")  # The folder that holds the agent's package.
-_ENVIRONMENT = f"""\
-import sys; sys.path.insert(0, {_CODE!r}); from {__package__}.environment import main; \
-main(*sys.argv[1:])"""
+
+
+def python_text(module: str, function: str) -> str:
+    """Return a program that gives its arguments to a function of one of the agent's modules."""
+    path = f"import sys; sys.path.insert(0, {_CODE!r})"
+    return f"{path}; from {module} import {function}; {function}(*sys.argv[1:])"
+
+
+_ENVIRONMENT = python_text(f"{__package__}.environment", "main")
 _PROGRAM = f"{quote(sys.executable)} -I -S -c {quote(_ENVIRONMENT)}"
 _TOOL = f'__gpulaunch_environment() {{ {_PROGRAM} "$@"; }}'
 _TERMINAL_VARIABLES = "TERM COLUMNS LINES DISPLAY SSH_TTY SSH_CLIENT SSH_CONNECTION"
@@ -46,6 +52,12 @@ def start(folder: str, mark: str, output: int | IO[bytes]) -> subprocess.Popen[b
     )
     tell(shell, f"source {quote(_state(folder))}\n{_TOOL}\n")
     return shell
+
+
+def plain_state(is_interactive: bool = False) -> str:
+    """Return the text that readies a shell which starts from no saved state, as in a container."""
+    tidy = f"PATH=$PATH:{quote(_BIN)}" if is_interactive else f"__gpulaunch_tidy {quote(_BIN)}"
+    return f"source {quote(_PRELUDE)}; {tidy}; {_TOOL}"
 
 
 def tell(shell: subprocess.Popen[bytes], text: str) -> None:

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import subprocess
 import time
 from typing import Any, Iterator
 
@@ -16,6 +14,7 @@ from ...common.errors import OperationError
 from ...common.polling import polls
 from ...common.protocol.storage import DATA_MOUNT, SHARED_MOUNT
 from ...common.state_files import locked
+from ..exec import system
 from ..exec.long_operations import OperationContext
 from ..files import filesystem
 from ..paths import AgentPaths
@@ -25,7 +24,6 @@ _NETWORK_DISK = "Elastic Block Sto"  # In the model of both clouds' disks that o
 # AWS's Deep Learning images format and mount the disks themselves, some time after the boot.
 _IMAGE_SCRIPT, _IMAGE_SECONDS = "/opt/aws/dlami/bin/nvme_ephemeral_drives.sh", 90
 _IMAGE_SERVICE, _IMAGE_SERVICE_SECONDS = "dlami-nvme.service", 900  # While it waits or works.
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOTHING_FOUND = 2  # blkid's status.
 
 
@@ -42,7 +40,7 @@ def scratch(context: OperationContext) -> str | None:
         try:
             if point := _mount_local():
                 home = f"{point}/gpulaunch-{agent_dir.mark()[:-1]}"
-                _sudo("install", "-d", "-m700", f"-o{os.getuid()}", f"-g{os.getgid()}", home)
+                system.sudo("install", "-d", "-m700", f"-o{os.getuid()}", f"-g{os.getgid()}", home)
                 for name in ("scratch", "data"):
                     _move(agent_dir, name, home)
         finally:
@@ -84,7 +82,9 @@ def mount_shared(context: OperationContext, source: str, options: str, seconds: 
     else:
         advice = "The machines' security group must let its members reach TCP port 2049."
         raise OperationError(f"cannot mount {source} after {seconds:g} s", str(problem), advice)
-    _sudo("chmod", "1777", SHARED_MOUNT)  # It belongs to root, and images differ in their user.
+    system.sudo(
+        "chmod", "1777", SHARED_MOUNT
+    )  # It belongs to root, and images differ in their user.
 
 
 def _mount_local() -> str | None:
@@ -106,20 +106,22 @@ def _mount_local() -> str | None:
             raise OperationError("they hold something already, and are not mounted")
         device = _stripe(blank)
         quick = "nodiscard,lazy_itable_init=1,lazy_journal_init=1"
-        _sudo("mkfs.ext4", "-q", "-m0", "-L", _LABEL, "-E", quick, device)
-    _sudo("mkdir", "-p", _SCRATCH)
-    _sudo("mount", "-o", "noatime", device, _SCRATCH)
+        system.sudo("mkfs.ext4", "-q", "-m0", "-L", _LABEL, "-E", quick, device)
+    system.sudo("mkdir", "-p", _SCRATCH)
+    system.sudo("mount", "-o", "noatime", device, _SCRATCH)
     return _SCRATCH
 
 
 def _is_image_service_at_work() -> bool:
-    return _IMAGE_SERVICE in _run(["systemctl", "list-jobs", "--no-legend"]).stdout
+    return _IMAGE_SERVICE in system.run(["systemctl", "list-jobs", "--no-legend"]).stdout
 
 
 def _stripe(devices: list[str]) -> str:
-    if len(devices) == 1 or not shutil.which("mdadm", path=_PATH):
+    if len(devices) == 1 or not system.has("mdadm"):
         return devices[0]
-    _sudo("mdadm", "--create", _ARRAY, "--level=0", f"--raid-devices={len(devices)}", *devices)
+    system.sudo(
+        "mdadm", "--create", _ARRAY, "--level=0", f"--raid-devices={len(devices)}", *devices
+    )
     return _ARRAY
 
 
@@ -127,7 +129,7 @@ def _is_blank(disk: Any) -> bool:
     """lsblk reports what udev saw once, so the disk itself is read too."""
     if disk["fstype"] or disk["mountpoint"] or disk.get("children"):
         return False
-    done = _run(["blkid", "-p", disk["name"]], as_root=True)
+    done = system.run(["blkid", "-p", disk["name"]], as_root=True)
     return done.returncode == _NOTHING_FOUND and not done.stdout.strip()
 
 
@@ -144,20 +146,15 @@ def _move(agent_dir: AgentPaths, name: str, home: str) -> None:
 def _mount(agent_dir: AgentPaths, point: str, *what: str) -> None:
     with locked(os.path.join(agent_dir.root, f"mount-{point[1:]}.lock")):
         if not are_mounted(agent_dir, [point])[0]:
-            _sudo("mkdir", "-p", point)
-            _sudo("timeout", "60", "mount", *what, point)
+            system.sudo("mkdir", "-p", point)
+            system.sudo("timeout", "60", "mount", *what, point)
 
 
 def _install_nfs_client() -> None:
-    if shutil.which("mount.nfs", path=_PATH):
+    if system.has("mount.nfs"):
         return
-    apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=600"]
     try:
-        if shutil.which("apt-get", path=_PATH):
-            _sudo(*apt, "update")
-            _sudo(*apt, "-y", "install", "nfs-common")
-        else:
-            _sudo("yum", "-q", "-y", "install", "nfs-utils")
+        system.install("nfs-common", "nfs-utils")
     except OperationError as error:
         problem = "the image has no NFS client, and it cannot be installed"
         raise OperationError(problem, str(error)) from None
@@ -174,7 +171,7 @@ def _local_disks() -> list[Any]:
 
 def _disks() -> list[Any]:
     columns = "NAME,TRAN,SIZE,MODEL,SERIAL,FSTYPE,LABEL,MOUNTPOINT"
-    done = _run(["lsblk", "--json", "--bytes", "--paths", "--output", columns])
+    done = system.run(["lsblk", "--json", "--bytes", "--paths", "--output", columns])
     try:
         return [d for d in json.loads(done.stdout)["blockdevices"] if os.path.exists(d["name"])]
     except ValueError:
@@ -193,24 +190,3 @@ def _holds_files(part: Any) -> bool:
 
 def _plain(serial: str | None) -> str:
     return (serial or "").strip().replace("-", "")
-
-
-def _sudo(*words: str) -> None:
-    done = _run(list(words), as_root=True)
-    if done.returncode:
-        raise OperationError(f"`{' '.join(words)}` failed: {done.stdout.strip()[-500:]}")
-
-
-def _run(words: list[str], as_root: bool = False) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            ["sudo", "-n", *words] if as_root and os.geteuid() else words,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, "PATH": _PATH},
-            text=True,
-            errors="replace",
-        )
-    except FileNotFoundError as error:
-        raise OperationError(f"the machine has no {error.filename}") from None

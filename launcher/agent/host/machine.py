@@ -52,6 +52,15 @@ def clear_runs(agent_dir: AgentPaths) -> None:
     if names := [name for name in names if not os.path.exists(agent_dir.command(name, "status"))]:
         runner.stop(agent_dir, names)
     drop_secrets(agent_dir)
+    remove_container(agent_dir, only_runs=True)
+
+
+def remove_container(agent_dir: AgentPaths, only_runs: bool) -> None:
+    """Remove the machine's container. With `only_runs`, one that is the job's stays."""
+    if os.path.isdir(agent_dir.container()):
+        from ..containers import lifecycle  # Slow to import, and seldom needed.
+
+        lifecycle.remove(agent_dir, only_runs)
 
 
 def drop_secrets(agent_dir: AgentPaths) -> None:
@@ -67,8 +76,11 @@ def drop_secrets(agent_dir: AgentPaths) -> None:
 def halt(agent_dir: AgentPaths) -> None:
     with suppress(FileNotFoundError):
         os.remove(agent_dir.boot)
-    runner.stop_all(agent_dir)
-    drop_secrets(agent_dir)
+    try:
+        runner.stop_all(agent_dir)
+        drop_secrets(agent_dir)
+    finally:
+        remove_container(agent_dir, only_runs=False)
 
 
 def wipe(agent_dir: AgentPaths) -> None:

@@ -202,6 +202,7 @@ def close_run(agent_dir: AgentPaths, root: str, token: str, is_collected: bool) 
         )
     elif os.path.isdir(root):
         write_private(run.uncollected, b"")
+    machine.remove_container(agent_dir, only_runs=True)
 
 
 def wipe_run(agent_dir: AgentPaths, root: str, token: str) -> None:
@@ -212,6 +213,7 @@ def wipe_run(agent_dir: AgentPaths, root: str, token: str) -> None:
         suffixes = (DAEMON_SUFFIX, ATTEMPT_SUFFIX)
         runner.kill(agent_dir, [n for n in _runners(agent_dir, token) if n.endswith(suffixes)])
         end_work(agent_dir, root, token)
+        machine.remove_container(agent_dir, only_runs=True)
         filesystem.remove(agent_dir, [root])
 
 

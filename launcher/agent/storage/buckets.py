@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -272,15 +272,11 @@ def _find_rclone(agent_dir: AgentPaths, source: str, env: Mapping[str, str]) -> 
 
 
 def _ram_role_keys(role: str, env: Mapping[str, str]) -> list[str]:
-    from ...common.metadata import SERVICES, Metadata  # Slow to import, and seldom needed.
+    from ...common.metadata import SERVICES, role_keys  # Slow to import, and seldom needed.
 
     url = env.get("GPULAUNCH_METADATA_ENDPOINT") or SERVICES["aliyun"].address
-    path = f"/latest/meta-data/ram/security-credentials/{role}"
-    with suppress(OSError, ValueError, KeyError):
-        status, text = Metadata("aliyun", url, timeout=10, lifetime=60).get(path)
-        if status == 200:
-            fields = json.loads(text)
-            return [fields[key] for key in ("AccessKeyId", "AccessKeySecret", "SecurityToken")]
+    if keys := role_keys("aliyun", url, role):
+        return keys
     raise OperationError(f"the machine's metadata service has no keys for the role {role}")
 
 

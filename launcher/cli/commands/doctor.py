@@ -7,7 +7,6 @@ import click
 
 from ...clouds.base import RUNNING
 from ...cluster import machines
-from ...cluster.connection import Connection
 from ...diagnosis.checks import FAILED, GPU_USERS
 from ...diagnosis.health_check import examine
 from ...diagnosis.network import measure
@@ -77,14 +76,11 @@ def _check_job(name: str, with_network: bool, as_json: bool) -> None:
         problem = "would disturb the run that is going" if is_busy else "needs two machines or more"
         raise UsageError(f"--network {problem}")
 
-    def enter(conn: Connection) -> str:
-        return build.last_activation(conn.facts)
-
-    found = examine(conns, enter, is_quick=False)
+    found = examine(conns, build.in_last_environment, is_quick=False)
     found = [finding for finding in found if not (is_busy and finding.subject == GPU_USERS)]
     cut_off = {i for f in found if f.subject in _CONNECTIVITY for i in f.machines}
     if with_network and len(able := [conn for conn in conns if conn.index not in cut_off]) > 1:
-        found += measure(able, enter, console.say)
+        found += measure(able, build.in_last_environment, console.say)
     if as_json:
         console.as_json(list(map(asdict, found)))
     else:

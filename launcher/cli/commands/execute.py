@@ -50,7 +50,7 @@ def execute(
     statuses: dict[int, int | None] = {}
 
     def run(conn: Connection) -> None:
-        script = f"{build.last_activation(conn.facts)}eval -- {shell.quote(text)}"
+        script = build.in_last_environment(conn.facts, f"eval -- {shell.quote(text)}")
         conn.agent.spawn(command, script)
         ended = commands.follow(conn, command, lambda data: screen.add(conn.index, data))
         statuses[conn.index] = ended.code

@@ -93,7 +93,11 @@ def _default_rental(chosen: Settings, has_purpose: bool, dry_run: bool) -> list[
     if needs_room and is_copied and not chosen.keys() & {"image", "disk_size"}:
         chosen["disk_size"] = _DISK_SIZE
     image = existing[0].machine.image if existing else chosen.get("image", "")
-    if account.image(image).lacks_torch and not chosen.keys() & {"conda_env", "venv"}:
+    if (
+        account.image(image).lacks_torch
+        and not chosen.keys() & {"conda_env", "venv"}
+        and not chosen.get("container")
+    ):
         chosen["setup"] = recipes.INSTALL_TORCH + chosen.get("setup", "")
     if has_purpose:
         return []

@@ -16,7 +16,7 @@ from ...cluster import commands, machines
 from ...cluster.connection import Connection, new_name
 from ...errors import CommandError, MachineError, UsageError
 from ...lines import last_lines
-from ...plan import build, python, shell
+from ...plan import build, container, python, shell
 from ...plan.facts import RunPaths
 from ...runs.controller.mirror import Mirror
 from ...runs.record import latest_run
@@ -42,7 +42,9 @@ def ssh(name: str, machine: int | None, forwards: tuple[str, ...]) -> None:
     if mirror := mirrors.way_in(name):
         _through_controller(mirror, ["ssh", name, *mirrors.flags(machine=machine)], forwards)
     conn = options.pick(machines.require(name), machine)[0]
-    start_up = conn.agent.login_file(build.last_activation(conn.facts))
+    start_up = conn.agent.login_file(
+        container.log_in_if_any(conn.facts, build.last_activation(conn.facts))
+    )
     conn.close()
     bash = ["bash", "--rcfile", start_up, "-i"]
     if target := conn.cloud.ssh(conn.machine):
@@ -132,7 +134,7 @@ def _serve(conn: Connection, folder: str, port: int) -> None:
     name = new_name()
     far_port = conn.agent.free_port() if target else port
     command = [*python.module(_TENSORBOARD), *_arguments(folder, far_port)]
-    text = build.last_activation(conn.facts) + shell.join(command)
+    text = build.in_last_environment(conn.facts, shell.join(command))
     with ExitStack() as stack:
         conn.agent.spawn(name, text, sweep=True, tied=True)
         stack.callback(conn.agent.stop, name)

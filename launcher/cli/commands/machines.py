@@ -1,5 +1,6 @@
 """gpulaunch up, stop, start and down"""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,25 +9,29 @@ import click
 
 from ...clouds import registry
 from ...clouds.base import Observer, Request
-from ...cluster import machines
+from ...cluster import containers, machines
 from ...cluster.connection import Connection
 from ...errors import CloudError, GpulaunchError, UnreadableRecord, UsageError, exit_status
 from ...formatting import count_text
+from ...plan import container as container_plan
 from ...plan.shell import readable
-from ...runs import handle, planning, tolerant
+from ...runs import container_image, handle, planning, tolerant
 from ...runs.record import run_names
 from ...spec import settings
+from ...spec.container import Container
 from ...spec.run import CLOUDS
 from .. import accounts, console, listing, mirrors, options, still_billing
 from ..launching import choose_cloud, describe
 from ..releasing import Release, report_cancelled
 from ..views.dry_run import request_text
+from ..views.output import View
 from .status import job_json
 
 
 @click.command(cls=options.Sectioned)
 @options.job
 @options.where
+@options.settings_flags("container", "container_mount", "container_option")
 @options.rental
 @options.dry_run
 @options.as_json
@@ -43,9 +48,16 @@ def up(name: str, dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None
         console.say(note)
     has_own_limits = registry.capabilities(cloud).bills and not is_new
     describe(name, seen, given if has_own_limits else ())
+    container = Container.of(chosen)
     if not dry_run:
+        if container:
+            handle.refuse_if_live(name)
+            may_have_role = bool(wanted.rental.role) or not is_new
+            container = container_image.checked(container, cloud, seen, may_have_role)
         console.confirm_cost(cloud, seen.cost, yes)
-        machines.bring_up(registry.get(cloud), name, wanted, observer=_watching())
+        conns = machines.bring_up(registry.get(cloud), name, wanted, observer=_watching())
+        if container:
+            _start_containers(name, conns, container)
         _report(name, "is up", as_json)
     elif as_json:
         plan = {"name": name, "cloud": cloud, "new_job": is_new, "requests": list(seen.requests)}
@@ -56,6 +68,19 @@ def up(name: str, dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None
         console.result(f"Dry run of {name}: {'make' if is_new else 'use'} {what}.")
         for request in seen.requests:
             print(f"\n{request_text(request)}", end="")
+        if container:
+            first = seen.machines[0]
+            lines = container_plan.commands(first, container_plan.config(container, first, False))
+            console.result("\n".join(["", container_plan.LEGEND, "On machine 0:", *lines]))
+
+
+def _start_containers(name: str, conns: list[Connection], container: Container) -> None:
+    try:
+        view = View(sys.stdout)
+        containers.start_for_job(conns, container, Observer(view.message), view.transfer)
+    except GpulaunchError:
+        console.warn(f"{name} is up, with no container. To release it: gpulaunch down {name}")
+        raise
 
 
 @click.command()

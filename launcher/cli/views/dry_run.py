@@ -7,7 +7,7 @@ from typing import Any
 
 from ...formatting import count_text, size_text
 from ...lines import printable
-from ...plan import shell, storage
+from ...plan import container, shell, storage
 from ...plan.build import MachinePlan
 from ...runs.planning import Plan
 
@@ -61,6 +61,8 @@ def _facts(plan: Plan, opening: list[str]) -> list[str]:
         files = count_text(len(plan.selection.entries), "file")
         facts.append(f"Sync {files} ({size_text(plan.selection.size)}) from {plan.selection.root}.")
     facts += storage.steps(spec, plan.preview.machines[0].is_local)
+    if spec.container:
+        facts += [f"Pull {spec.container}, and run all that follows in it.", container.LEGEND]
     if spec.conda_env or spec.venv:
         facts.append(f"Find or make the environment {spec.conda_env or spec.venv}.")
     if spec.setup and not spec.skip_setup:
@@ -88,7 +90,7 @@ def _heading(machine: MachinePlan) -> str:
 
 def _machine_text(plan: Plan, machine: MachinePlan) -> str:
     """Return a machine's files as comments, example values for its placeholders, and its script."""
-    files = []
+    files = [*plan.container_commands(machine)]
     for path, text in machine.files.items():
         files += [f"{path} holds:", *(f"  {line}" for line in text.splitlines())]
     read = set(machine.variables)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...common.containers import ARCHITECTURES
 from ...formatting import count_text, duration_text, money_text
 from ...plan.facts import Facts
 from ...plan.shell import Placeholder
@@ -62,7 +63,9 @@ def online(
     count = len(indexes)
     template = found.template(first)
     disk = _largest_disk(service, list(found.templates.values()))
-    preview = replace(_preview(service, template, indexes, [], found.notes), disk=disk)
+    kinds = sorted({ARCHITECTURES.get(o.type.arch, o.type.arch) for o in affordable or [first]})
+    preview = _preview(service, template, indexes, [], found.notes)
+    preview = replace(preview, disk=disk, architectures=kinds)
     if first.prepaid_until:
         return replace(preview, cost=_prepaid(service, template, first, count))
     rate = (first.price or 0) * count

@@ -9,6 +9,7 @@ from ...diagnosis.cause import Cause
 from ...diagnosis.checks import FAILED, GPU_COUNT, GPU_HEALTH, GPU_USERS, LOCKED, OK
 from ...errors import MachineError
 from ...plan import build
+from ...plan.facts import Facts
 from ..context import RunContext
 from ..setup import gpus
 
@@ -34,8 +35,8 @@ def check(ctx: RunContext, conns: Sequence[Connection], is_early: bool = False) 
     if spec.skip_checks or (len(conns) == 1 and not conns[0].facts.gpus):
         return
 
-    def enter(conn: Connection) -> str:
-        return "\n".join(build.activation(spec, conn.facts))
+    def enter(machine: Facts, script: str) -> str:
+        return build.contained(spec, machine, "\n".join([*build.activation(spec, machine), script]))
 
     found = health_check.examine(conns, enter, is_quick=True, session=record.window)
     # The check of the environment has spoken of locked memory.

@@ -63,12 +63,15 @@ def require_usable_torch(ctx: RunContext, conn: Connection) -> None:
         *uv.for_probe(spec, facts),
         gpus.torch_check(version),
     ]
-    output = commands.run_script(conn, "\n".join(lines), ctx.record.window)[1]
+    output = commands.run_script(
+        conn, build.contained(spec, facts, "\n".join(lines)), ctx.record.window
+    )[1]
     if problem := gpus.unusable_torch(output.decode(errors="replace")):
         served = f"CUDA {version // 1000}.{version % 1000 // 10}"
         raise UsageError(
             f"torch cannot use the GPUs that are rented: {problem}",
-            f"Install a torch for the driver's {served} with --setup, or choose another --image.",
+            f"Install a torch for the driver's {served} with --setup, or choose another "
+            f"{'--container' if spec.container else '--image'}.",
             "If the script trains with another framework, pass --launcher none.",
             "To train all the same, pass --allow-missing-gpus.",
         )

@@ -18,7 +18,8 @@ from ...common.protocol.storage import SHARED_MOUNT
 from ...errors import GpulaunchError, UsageError
 from ...formatting import count_text, machines_text, size_text
 from ...parallel import on_all, on_live
-from ...plan import needs
+from ...plan import build, needs
+from ...plan.container import ROOT
 from ...remote.client import LongOperation
 from ...runs import limits, redaction
 from ...runs.record import SET_UP
@@ -29,7 +30,7 @@ from ..checkpoints.bucket import CheckpointStore, run_name
 from ..context import RunContext
 from ..logs import LogFollower, check_commands, follow_set_up
 from ..machines.liveness import LivenessMonitor
-from . import data, gpus, programs
+from . import container, data, gpus, programs
 from .scripts import ENVIRONMENT, SETUP, UV, SetupScripts
 
 
@@ -41,6 +42,7 @@ class MachineSetup:
         self._liveness = liveness
         self._snapshot = Snapshot(ctx.record)
         self._secrets: dict[str, str] | None = None
+        self._containers: dict[Connection, str] = {}  # Their ids.
         self._lock = threading.Lock()
 
     def prepare(self, conns: Sequence[Connection]) -> None:
@@ -56,23 +58,12 @@ class MachineSetup:
                 CheckpointStore(self._ctx, self._ctx.journal.progress).open(conns)
             elif spec.rental.shared_fs:
                 self._link_shared_folders(conns)
-            self._send_code(conns)
-            source = self.unredacted_spec().data or ""
-            with data.staging(self._ctx, source, conns) as await_data:
-                if spec.conda_env or spec.venv:
-                    label = "the environment's set-up"
-                    self._set_up(conns, ENVIRONMENT, label, self._scripts.environment)
-                elif any(on_all(conns, self._drop_environment)) and not spec.command.uv:
-                    self._ctx.journal.say(
-                        "The last run on these machines had --venv or --conda-env. This one has "
-                        "neither, so it uses the machines' own Python."
-                    )
-                if spec.setup.strip() and not spec.skip_setup:
-                    await_data()
-                    self._set_up(conns, SETUP, "set-up", self._scripts.setup)
-                on_all(conns, self._drop_stale_uv)
-                if spec.command.uv:  # After the set-up, which may install uv, or a compiler.
-                    self._set_up(conns, UV, "uv's set-up", self._scripts.uv)
+            with container.starting(self._ctx, conns) as await_containers:
+                self._send_code(conns)
+                source = self.unredacted_spec().data or ""
+                with data.staging(self._ctx, source, conns) as await_data:
+                    self._containers |= await_containers()
+                    self._make_environment(conns, await_data)
             on_all(conns, self._check_environment)
 
     def secrets(self) -> dict[str, str]:
@@ -121,7 +112,7 @@ class MachineSetup:
 
     @cached_property
     def _scripts(self) -> SetupScripts:
-        return SetupScripts(self.unredacted_spec(), self._snapshot)
+        return SetupScripts(self.unredacted_spec(), self._snapshot, self._containers)
 
     def _open_run(self, conn: Connection, pem: str, secrets: dict[str, str]) -> None:
         """Mount the machine's disks, start its run daemon, and give it the deadline and secrets."""
@@ -172,6 +163,26 @@ class MachineSetup:
             frozen = ", as they were at the launch" if self._ctx.record.attempts else ""
             self._ctx.journal.say(f"Synced {sent} from {self._snapshot.origin}{frozen}.")
 
+    def _make_environment(
+        self, conns: Sequence[Connection], await_data: Callable[[], None]
+    ) -> None:
+        """Run the scripts that come before the workers."""
+        spec = self._ctx.spec
+        if spec.conda_env or spec.venv:
+            label = "the environment's set-up"
+            self._set_up(conns, ENVIRONMENT, label, self._scripts.environment)
+        elif any(on_all(conns, self._drop_environment)) and not spec.command.uv:
+            self._ctx.journal.say(
+                "The last run on these machines had --venv or --conda-env. This one has "
+                "neither, so it uses the machines' own Python."
+            )
+        if spec.setup.strip() and not spec.skip_setup:
+            await_data()
+            self._set_up(conns, SETUP, "set-up", self._scripts.setup)
+        on_all(conns, self._drop_stale_uv)
+        if spec.command.uv:  # After the set-up, which may install uv, or a compiler.
+            self._set_up(conns, UV, "uv's set-up", self._scripts.uv)
+
     def _drop_environment(self, conn: Connection) -> bool:
         """Forget the environment of the machine's last run. Return whether that had one."""
         had_one = conn.agent.file_kinds([conn.facts.activation]) != [None]
@@ -205,7 +216,13 @@ class MachineSetup:
             ctx.journal.say(f"Skipping {label}, which is unchanged.")
             return
         ctx.journal.say(f"Starting {label} on {machines_text(f.index for f in followers)}.")
-        on_all(followers, lambda follower: follower.start(setups[follower.conn].stage()))
+        options = [ROOT] if step == SETUP else []  # So that it can install packages.
+        on_all(
+            followers,
+            lambda f: f.start(
+                build.contained(ctx.spec, f.conn.facts, setups[f.conn].stage(), *options)
+            ),
+        )
         follow_set_up(ctx, followers)
         if ctx.spec.workdir:
             on_all(followers, lambda f: f.conn.agent.note_rewrites(f.conn.facts.workdir))
@@ -230,7 +247,7 @@ class MachineSetup:
         directory, baseline = record.directory(conn.machine), self._ctx.paths(conn).baseline
         if conn.agent.file_kinds([baseline]) == [None]:
             conn.agent.save_baseline(directory, baseline)
-        probe = needs.probe(self.unredacted_spec(), conn.facts, directory)
+        probe = needs.probe(self.unredacted_spec(), conn.facts, directory, record.machines)
         status, report = commands.run_script(conn, probe, record.window)
         warning = needs.check_report(report.decode(errors="replace"))
         if warning and record.machines > 1:

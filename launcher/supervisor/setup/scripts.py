@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -26,7 +27,11 @@ _UV_FILES = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
 class SetupScripts:
     """Builds a run's set-up scripts, each with a digest by which a change is noticed."""
 
-    def __init__(self, spec: RunSpec, snapshot: Snapshot) -> None:
+    def __init__(
+        self, spec: RunSpec, snapshot: Snapshot, containers: Mapping[Connection, str]
+    ) -> None:
+        """`containers` has the id of each machine's, if any. A new one is set up anew."""
+        self._containers = containers
         self._spec = spec
         self._selection = selection = snapshot.selection()
         self._synced = {e.path for e in selection.entries if e.kind == FILE} if selection else set()
@@ -47,7 +52,7 @@ class SetupScripts:
             kind, what = "file", self._remote_file(conn, self._file)
         words = ["__gpulaunch_environment", kind, what, facts.state, spec.micromamba_source]
         script = f"{shell.join(words)} || exit"
-        inputs = self._environment_inputs
+        inputs = self._environment_inputs + self._containers[conn]
         return Setup(conn, ENVIRONMENT, script, directory, self._exports(conn), inputs)
 
     def setup(self, conn: Connection, directory: str) -> Setup:
@@ -55,13 +60,20 @@ class SetupScripts:
         preamble = [*build.activation(spec, conn.facts), *self._exports(conn)]
         preamble += uv.for_setup(spec, conn.facts)
         inputs = f"{spec.conda_env} {spec.venv} {self._environment_inputs} {self._setup_inputs}"
-        return Setup(conn, SETUP, spec.setup, directory, preamble, inputs)
+        return Setup(conn, SETUP, spec.setup, directory, preamble, inputs + self._containers[conn])
 
     def uv(self, conn: Connection, directory: str) -> Setup:
         spec = self._spec
         preamble = [*build.activation(spec, conn.facts), *self._exports(conn)]
         script = uv.sync(spec, conn.facts)
-        return Setup(conn, UV, script, directory, preamble, f"{directory} {self._uv_inputs}")
+        return Setup(
+            conn,
+            UV,
+            script,
+            directory,
+            preamble,
+            f"{directory} {self._uv_inputs}{self._containers[conn]}",
+        )
 
     @cached_property
     def _uv_inputs(self) -> str:

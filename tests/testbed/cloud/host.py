@@ -46,6 +46,7 @@ class CloudHost(Host):
         self.name = "ip-" + address.replace(".", "-")
         self.address, self.public_address = address, None
         self.interface = "ens5"
+        self._shown = list(bed.shown)
         self.image, self.metadata = image, metadata
         self.folder = bed.folder / f"cloud-{number}"
         self.disk = self.folder / "disk"
@@ -139,7 +140,7 @@ class CloudHost(Host):
             **{key: getattr(self, key) for key in ("name", "address", "interface")},
             "folder": str(self.folder),
             "laptop": LAPTOP,
-            "keep": keep,
+            "keep": [*keep, *self._shown],
             "hide": [str(_PROJECT / "launcher"), str(_PROJECT / "training")],
             "user": self.image.user,
             "keys": self._keys,
