@@ -114,7 +114,7 @@ unpack_container_engines() {
     (
         cd "$folder"
         ln -s usr/bin usr/sbin usr/lib .
-        wanted=(docker.io containerd runc tini docker-registry podman conmon crun)
+        wanted=(docker.io containerd runc tini docker-registry podman conmon)
         fetch() {
             lacking=$(apt-get install -s --no-install-recommends "${wanted[@]}") &&
                 apt-get download -qq "${wanted[@]}" \

@@ -30,7 +30,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from support import eventually
 
-from .bed import USER, Host
+from .bed import UID, USER, Host
 
 ADDRESS = "10.77.0.253"  # Cloud hosts have a route to it.
 ECR = "123456789012.dkr.ecr.us-east-1.amazonaws.com"
@@ -89,7 +89,7 @@ class Engines:
     def offer_to(self, cloud, is_installed=True):
         """Give a cloud's later machines Docker as a service, or an apt-get that installs it."""
         unit = "[Service]\nExecStart=/usr/bin/start-docker\n[Install]\nWantedBy=multi-user.target\n"
-        links = self._links().replace("/usr/local/bin", "/usr/bin")
+        link = f"ln -s {self.tools}/usr/bin/docker /usr/bin"
         cloud.programs |= {
             "start-docker": f"#!/bin/sh\n{self._links()}\nexec {self._dockerd()}\n",
             "../../etc/systemd/system/docker.service": unit,
@@ -98,7 +98,7 @@ class Engines:
         if is_installed:
             cloud.programs["docker"] = f'#!/bin/sh\nexec {self.tools}/usr/bin/docker "$@"\n'
         else:
-            install = f'case "$*" in *"install docker.io") {links};; *update) ;; *) exit 100;; esac'
+            install = f'case "$*" in *"install docker.io") {link};; *update) ;; *) exit 100;; esac'
             cloud.programs["apt-get"] = f"#!/bin/sh\n{install}\n"
 
     def _add_docker(self, host):
@@ -109,39 +109,38 @@ class Engines:
         eventually(lambda: "API listen" in host.root("cat /run/log"))
 
     def _add_podman(self, host):
-        """It runs as root, through a stand-in for the docker group: test hosts have no subuids."""
+        """The user becomes root, since test hosts have none of the ids that Podman gives others."""
         libraries = self.tools / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
-        settings = (
-            '[engine]\ncgroup_manager="cgroupfs"\nevents_logger="file"\nruntime="crun"\n'
-            '[engine.runtimes]\ncrun=["/usr/local/bin/crun"]\n'
-            "[containers]\ndefault_ulimits=[]\npids_limit=0\n"
+        wrapper = (
+            f"#!/bin/sh\nexport LD_LIBRARY_PATH={libraries} SSL_CERT_FILE=/run/registry.pem\n"
+            f'exec {self.tools}/usr/bin/${{0##*/}} "$@"'
         )
-        wrappers = "\n".join(
-            f"printf '#!/bin/sh\\nLD_LIBRARY_PATH={libraries} exec {self.tools}/usr/bin/{name} "
-            f'"$@"\\n\' >/usr/local/bin/{name}; chmod 755 /usr/local/bin/{name}'
-            for name in ("podman", "conmon", "crun")
+        settings = (
+            '[engine]\ncgroup_manager="cgroupfs"\nevents_logger="file"\nruntime="runc"\n'
+            "[containers]\ndefault_ulimits=[]\npids_limit=0"
         )
         host.root(f"""{_PRIVATE_FILES}
-mkdir -p /usr/local/bin /etc/containers; mount -t cgroup2 none /sys/fs/cgroup
-{wrappers}
-cp {self.tools}/etc/containers/policy.json /etc/containers
-printf '%s' '{settings}' >/etc/containers/containers.conf
-printf '[[registry]]\\nlocation="{ADDRESS}"\\ninsecure=true\\n' >/etc/containers/registries.conf
-sed -i 's/^{USER}:.*:\\(.*:.*\\)$/{USER}:*:0:0::\\1/' /etc/passwd; chown -R 0:0 ~{USER}""")
+{self._links()}
+cd /usr/local/bin; rm docker; echo '{wrapper}' >podman; chmod 755 podman; cp podman conmon
+mkdir -p /etc/containers; cp {self.tools}/etc/containers/policy.json /etc/containers
+echo '{settings}' >/etc/containers/containers.conf
+sed -i s/:{UID}:{UID}:/:0:0:/ /etc/passwd; chown -R 0:0 /home/{USER}""")
 
     def _links(self):
+        """Return shell text that puts Docker's programs on PATH, and gives it what it needs."""
         programs = f"{self.tools}/usr/bin"
         return (
             f"mkdir -p /usr/local/bin; ln -sf {programs}/docker {programs}/containerd* "
             f"{self.tools}/usr/sbin/runc {self.tools}/usr/sbin/dockerd /usr/local/bin; "
-            "[ -f /sys/fs/cgroup/cgroup.procs ] || mount -t cgroup2 none /sys/fs/cgroup"
+            "[ -f /sys/fs/cgroup/cgroup.procs ] || mount -t cgroup2 none /sys/fs/cgroup; "
+            f"echo '{_certificate().decode()}' >/run/registry.pem"
         )
 
     def _dockerd(self):
-        trusted = " ".join(f"--insecure-registry {name}" for name in (ADDRESS, ECR, ACR))
         return (
-            "dockerd --bridge none --iptables=false --ip-forward=false --storage-driver overlay2 "
-            f"--cgroup-parent {self.group}/$(hostname) --group 1000 {trusted}"
+            "env SSL_CERT_FILE=/run/registry.pem dockerd --bridge none --storage-driver overlay2 "
+            "--iptables=false --ip-forward=false "
+            f"--cgroup-parent {self.group}/$(hostname) --group 1000"
         )
 
 
@@ -296,7 +295,8 @@ def _certificate():
     """One that is its own authority, followed by its key."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name, pem = x509.Name.from_rfc4514_string("CN=test registry"), serialization.Encoding.PEM
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(ADDRESS))])
+    address = x509.IPAddress(ipaddress.ip_address(ADDRESS))
+    names = x509.SubjectAlternativeName([address, x509.DNSName(ECR), x509.DNSName(ACR)])
     times = (now - timedelta(days=1), now + timedelta(days=1))
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *times)
     certificate = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())

@@ -79,7 +79,7 @@ def _start_containers(name: str, conns: list[Connection], container: Container) 
         view = View(sys.stdout)
         containers.start_for_job(conns, container, Observer(view.message), view.transfer)
     except GpulaunchError:
-        console.warn(f"{name} is up, with no container. To release it: gpulaunch down {name}")
+        console.warn(f"{name} is up all the same. To release it: gpulaunch down {name}")
         raise
 
 
