@@ -341,7 +341,7 @@ def test_down_leaves_nothing_billing(cloud, bed, drill, cli, monkeypatch, who, f
     computer, output = (cli, drill.record.outputs.root) if who == "owner" else (mate, mate.output)
     away.backed_up()
     if fault == "unreachable":
-        boss.host.stop_sshd()
+        boss.host.cut()
     elif fault == "gone":
         registry.service(cloud.name).terminate(cloud.region, [boss.id])
     monkeypatch.setenv("GPULAUNCH_NETWORK_TIMEOUT", "3")
