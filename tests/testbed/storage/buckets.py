@@ -8,25 +8,26 @@ from pathlib import Path
 
 from ..bed import _ip, _run
 
-KEYS = {name: (f"{name}-id", f"{name}-secret-0123456789") for name in ("admin", "reader")}
+KEYS = {name: (f"{name}-id", f"{name}-secret-0123456789") for name in ("admin", "reader", "role")}
 
 _SIDE, _PORT, _MAC = "10.78.0.2", 8333, "02:02:00:00:00:01"
 _IN_OWN_TMP = 'exec 3<"$1"; shift; mount --bind "$0" /tmp; cd /tmp; exec /proc/self/fd/3 "$@"'
 
 
 class S3:
-    """Make it in the thread that opened the bed."""
+    """Make it in the thread that opened the bed. The keys "role" have only these IAM policies."""
 
-    def __init__(self, bed, weed):
+    def __init__(self, bed, weed, policies=()):
         self.address = "10.77.0.253"
         self.endpoint = f"http://{self.address}:{_PORT}"
         self.side = (_SIDE, _PORT)  # For the test's own calls.
         self._folder = bed.folder / "s3"
         self._weed = weed
+        self._policies = policies
 
     def __enter__(self):
         self._folder.mkdir()
-        (self._folder / "keys.json").write_text(json.dumps(_identities()))
+        (self._folder / "keys.json").write_text(json.dumps(_identities(self._policies)))
         self._network = subprocess.Popen(
             ["unshare", "-n", "sh", "-c", "echo; exec cat"],
             stdin=subprocess.PIPE,
@@ -128,6 +129,7 @@ class S3:
             "s3.ip.bind": "0.0.0.0",
             "s3.port": _PORT,
             "s3.port.iceberg": 0,
+            "s3.iam": "false",  # With its own IAM service, it ignores the file's policies.
             "s3.config": self._folder / "keys.json",
         }
         # It leaves sockets in /tmp, under names that all copies share.
@@ -171,15 +173,28 @@ def _shaping(device, rate):
     return "tc", "qdisc", "replace", "dev", device, "root", *queue
 
 
-def _identities():
-    actions = {"admin": ["Admin", "Read", "List", "Write"], "reader": ["Read", "List"]}
+def _policy_text(document):
+    """S3 judges a listing by the bucket's ARN. SeaweedFS appends the prefix that is listed."""
+    statements = [
+        {**each, "Resource": [arn + end for arn in each["Resource"] for end in ("", "/*")]}
+        if each["Action"] == ["s3:ListBucket"]
+        else each
+        for each in document["Statement"]
+    ]
+    return json.dumps({**document, "Statement": statements})
+
+
+def _identities(policies):
+    named = {f"policy-{number}": _policy_text(each) for number, each in enumerate(policies)}
+    rights = {
+        "admin": {"actions": ["Admin", "Read", "List", "Write"]},
+        "reader": {"actions": ["Read", "List"]},
+        "role": {"policyNames": list(named)},
+    }
     return {
         "identities": [
-            {
-                "name": name,
-                "credentials": [{"accessKey": id, "secretKey": secret}],
-                "actions": actions[name],
-            }
+            {"name": name, "credentials": [{"accessKey": id, "secretKey": secret}], **rights[name]}
             for name, (id, secret) in KEYS.items()
-        ]
+        ],
+        "policies": [{"name": name, "content": text} for name, text in named.items()],
     }
