@@ -47,6 +47,11 @@ class AgentPaths:
         """Return a shell session's folder, or a file in it, such as its queue or state."""
         return os.path.join(self.sessions, str(number), part)
 
+    @property
+    def compile_cache(self) -> str:
+        """Where a container's torch.compile keeps its cache, so that the agent can read it."""
+        return os.path.join(self.root, "scratch", "gpulaunch-torchinductor")
+
     def container(self, part: str = "") -> str:
         """Return the folder about the machine's container, or a file in it, such as its state."""
         return os.path.join(self.root, "container", part)

@@ -139,7 +139,7 @@ sed -i s/:{UID}:{UID}:/:0:0:/ /etc/passwd; chown -R 0:0 /home/{USER}""")
     def _dockerd(self):
         return (
             "env SSL_CERT_FILE=/run/registry.pem dockerd --bridge none --storage-driver overlay2 "
-            "--iptables=false --ip-forward=false "
+            "--iptables=false --ip-forward=false --exec-opt native.cgroupdriver=cgroupfs "
             f"--cgroup-parent {self.group}/$(hostname) --group 1000"
         )
 

@@ -43,7 +43,7 @@ class Engine(NamedTuple):
         except subprocess.TimeoutExpired:
             raise OperationError(f"{self.kind} has not answered in {seconds} s") from None
         if done.returncode:
-            said = (done.stderr + done.stdout).strip()[-1000:]
+            said = (done.stderr + done.stdout.replace("[]\n", "", 1)).strip()[-1000:]
             raise OperationError(said or f"{self.kind} ended with status {done.returncode}")
         return done.stdout.strip()
 
@@ -150,11 +150,12 @@ def store_on(engine: Engine, folder: str) -> None:
 
 
 def _await(engine: Engine) -> None:
-    """Give an engine that has just been started some time to answer."""
+    """Return once an engine that has just been started answers. Raises OperationError."""
     for _ in polls(_START_SECONDS, longest=0.5, pause=0.1):
         with suppress(OperationError):
             engine.call("version")
             return
+    engine.call("version")
 
 
 def _candidates(may_sudo: bool) -> list[Engine]:

@@ -19,17 +19,7 @@ from ..exec import processes, shell
 from ..exec.runner import GRACE_SECONDS
 from ..paths import AgentPaths
 
-_NETWORK = (
-    "nfs",
-    "lustre",
-    "cifs",
-    "smb",
-    "ceph",
-    "fuse",
-    "gpfs",
-    "beegfs",
-    "weka",
-)  # File systems.
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "cifs", "smb", "ceph", "fuse", "gpfs", "beegfs", "weka")
 
 
 class Request(TypedDict):
@@ -47,7 +37,7 @@ def adapt(argument: str) -> None:
     uid, gid, name, home = (facts[key] for key in ("uid", "gid", "name", "home"))
     env = {"HOME": home, "USER": name, "LOGNAME": name}
     if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:  # Where the agent can read it.
-        env["TORCHINDUCTOR_CACHE_DIR"] = f"{facts['scratch']}/torchinductor"
+        env["TORCHINDUCTOR_CACHE_DIR"] = facts["compile_cache"]
     if "PYTHONUSERBASE" not in os.environ:  # The image's packages, and never the machine's.
         own = os.path.expanduser("~/.local")
         is_images = os.path.isdir(own) and not is_mounted(own, facts["mounts"])
@@ -173,7 +163,8 @@ def _hand_back(agent_dir: AgentPaths) -> None:
     linked = (os.path.realpath(f"{agent_dir.root}/{name}") for name in ("scratch", "data"))
     own = [container["config"]["workdir"], agent_dir.root, *linked]
     with open("/proc/self/mounts", errors="replace") as table:
-        shared = [row[1] for row in map(str.split, table) if row[2].startswith(_NETWORK)]
+        rows = [line.split() for line in table]
+    shared = [row[1] for row in rows if row[2].startswith(_NETWORK_FILE_SYSTEMS)]
     writable = [mount["target"] for mount in container["mounts"] if not mount["is_read_only"]]
     todo, seen = [container["env"]["HOME"], *writable], set()
     while todo:

@@ -170,7 +170,7 @@ def _start(agent_dir: AgentPaths, engine: Engine, container: Container) -> Conta
         id_ = engine.call(*(word for line in lines for word in line)).split()[-1]
         user = {"uid": os.getuid(), "gid": os.getgid(), "home": os.path.expanduser("~")}
         facts = {**user, "name": _user_name(), "mounts": container["mounts"]}
-        facts["scratch"] = os.path.join(agent_dir.root, "scratch")
+        facts["compile_cache"] = agent_dir.compile_cache
         words = ["bash", "-c", _FIND_PYTHON, "bash", inside("adapt"), json.dumps(facts)]
         said = engine.call(*containers.exec_arguments(name, "0:0"), *words)
     except OperationError as error:

@@ -82,9 +82,8 @@ def mount_shared(context: OperationContext, source: str, options: str, seconds: 
     else:
         advice = "The machines' security group must let its members reach TCP port 2049."
         raise OperationError(f"cannot mount {source} after {seconds:g} s", str(problem), advice)
-    system.sudo(
-        "chmod", "1777", SHARED_MOUNT
-    )  # It belongs to root, and images differ in their user.
+    # It belongs to root, and images differ in their user.
+    system.sudo("chmod", "1777", SHARED_MOUNT)
 
 
 def _mount_local() -> str | None:

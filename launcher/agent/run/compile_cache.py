@@ -39,6 +39,8 @@ def fetch_compile_cache(agent_dir: AgentPaths, root: str, source: DaemonAddress)
         if not cache or cache["platform"] != _platform():
             return 0
         folder = cache["folder"]
+        if os.path.basename(folder) == os.path.basename(agent_dir.compile_cache):
+            folder = agent_dir.compile_cache  # A container's, whose path is each machine's own.
         os.makedirs(folder, exist_ok=True)
         entries = map(Entry.of, cache["files"])
         wanted = [e for e in entries if not os.path.lexists(file_tree.join(folder, e.path))]
