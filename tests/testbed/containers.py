@@ -90,10 +90,10 @@ class Engines:
         """Give a cloud's later machines Docker as a service, or an apt-get that installs it."""
         unit = "[Service]\nExecStart=/usr/bin/start-docker\n[Install]\nWantedBy=multi-user.target\n"
         link = f"ln -s {self.tools}/usr/bin/docker /usr/bin"
+        names = f"echo {ADDRESS} {ECR} {ACR} >>/etc/hosts"
         cloud.programs |= {
-            "start-docker": f"#!/bin/sh\n{self._links()}\nexec {self._dockerd()}\n",
+            "start-docker": f"#!/bin/sh\n{names}\n{self._links()}\nexec {self._dockerd()}\n",
             "../../etc/systemd/system/docker.service": unit,
-            "../../etc/hosts": f"127.0.0.1 localhost\n{ADDRESS} {ECR} {ACR}\n",
         }
         if is_installed:
             cloud.programs["docker"] = f'#!/bin/sh\nexec {self.tools}/usr/bin/docker "$@"\n'
