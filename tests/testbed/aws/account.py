@@ -24,6 +24,9 @@ _KINDS = {
     "pg": "placement-group",
     "cr": "capacity-reservation",
     "ami": "image",
+    "rtb": "route-table",
+    "nat": "natgateway",
+    "vpce": "vpc-endpoint",
 }
 _CREATES = {
     "RunInstances": ["instance", "volume", "network-interface"],
@@ -31,9 +34,14 @@ _CREATES = {
     "CreatePlacementGroup": ["placement-group"],
     "AllocateAddress": ["elastic-ip"],
     "ImportKeyPair": ["key-pair"],
+    "CreateSubnet": ["subnet"],
+    "CreateRouteTable": ["route-table"],
+    "CreateNatGateway": ["natgateway"],
+    "CreateVpcEndpoint": ["vpc-endpoint"],
 }
 _NAMING = ("InstanceIds", "Resources", "InstanceId", "GroupId", "VolumeId", "AllocationId")
 _NAMING += ("NetworkInterfaceId", "ImageId", "SubnetId", "SecurityGroupIds", "Groups")
+_NAMING += ("RouteTableId", "RouteTableIds", "NatGatewayId", "VpcEndpointIds")
 
 
 class Account:
@@ -159,6 +167,8 @@ class Account:
                 yield from listed(part.get(key, []))
         if call.action == "CreateSecurityGroup":
             yield params.get("VpcId", "vpc-default")
+        elif "VpcId" in params:
+            yield params["VpcId"]
         elif group := params.get("Placement", params).get("GroupName"):
             known = self.placement_groups.get((call.region, group), {})
             yield known.get("GroupId", "pg-unknown")

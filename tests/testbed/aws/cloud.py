@@ -15,6 +15,7 @@ from .inspection import Inspection
 from .instances import Instances
 from .launching import Launching
 from .market import Market, instance_types
+from .nat import Nat
 from .network import Network
 from .resources import Resources
 
@@ -33,6 +34,7 @@ _STS = {
 
 
 class SimulatedAws(
+    Nat,
     Account,
     Iam,
     Market,
@@ -66,7 +68,7 @@ class SimulatedAws(
         self.page_size = 1000  # The most that one page of any listing holds.
         self.empty_pages = False  # Every listing starts with a page that holds only a token.
         self._pages, self._unknown = {}, {}
-        for part in (Account, Iam, Market, Images, Network, Resources, Launching):
+        for part in (Account, Iam, Market, Images, Network, Resources, Launching, Nat):
             part.__init__(self)
 
     @property

@@ -62,7 +62,7 @@ class Instances:
         ):
             details["automatic"] = self.public_address()
         details["address"] = elastic[0]["PublicIp"] if elastic else details.get("automatic")
-        private = any(i["SubnetId"] in self.private_subnets for i in details["interfaces"][:1])
+        private = any(self.is_private_subnet(i["SubnetId"]) for i in details["interfaces"][:1])
         instance.public_ip = None if private else details["address"]
         if instance.host and instance.living:
             instance.host.set_network(instance.public_ip, self.rules(instance))

@@ -54,6 +54,9 @@ class Network:
         self.private_subnets.add(id)
         return id
 
+    def is_private_subnet(self, id):
+        return id in self.private_subnets
+
     def remove_default_vpc(self, region):
         """The network stays, as one that the user made."""
         self._without_default.add(region)

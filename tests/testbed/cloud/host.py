@@ -45,6 +45,7 @@ class CloudHost(Host):
         bed.cloud_hosts.append(self)
         self.name = "ip-" + address.replace(".", "-")
         self.address, self.public_address = address, None
+        self.nat_address = None  # With no public one, the source of its connections to the laptop.
         self.interface = "ens5"
         self._shown = list(bed.shown)
         self.image, self.metadata = image, metadata
@@ -158,20 +159,20 @@ class CloudHost(Host):
             self._on_halt(how)
 
     def _apply_network(self):
-        wanted = (self.public_address, self._rules)
+        wanted = (self.public_address, self.nat_address, self._rules)
         if wanted == self._applied:
             return
         self._applied = wanted
         script = _firewall(self.address, *wanted)
         done = _run("nsenter", "-t", self._init, "-n", "nft", "-f", "-", input=script, check=False)
         assert not done.returncode or "nsenter:" in done.stderr, done.stderr  # It may have halted.
-        if self.public_address:
-            _ip(f"neighbour replace {self.public_address} lladdr {self._mac} dev br0 nud permanent")
+        if outer := self.public_address or self.nat_address:
+            _ip(f"neighbour replace {outer} lladdr {self._mac} dev br0 nud permanent")
 
 
-def _firewall(private, public, rules):
+def _firewall(private, public, nat, rules):
     """What is not let in is dropped in silence, and replies always pass, as with a real group."""
-    sources = {}
+    outer, sources = public or nat, {}
     for source, *kind in rules:
         sources.setdefault(tuple(kind), set()).add(source)
     admitted = "\n".join(
@@ -183,15 +184,16 @@ def _firewall(private, public, rules):
         table ip cloud {{
             chain edge {{
                 type filter hook prerouting priority -300
-                ip saddr {LAPTOP} ip daddr != {{ {private}, {public or private} }} drop
+                ip saddr {LAPTOP} ip daddr != {{ {private}, {outer or private} }} drop
             }}
             chain inward {{
                 type nat hook prerouting priority -100
+                {f"ip daddr {nat} drop" if nat else ""}
                 ip saddr {LAPTOP} dnat to {private}
             }}
             chain outward {{
                 type nat hook postrouting priority 100
-                {f"ip daddr {LAPTOP} snat to {public}" if public else ""}
+                {f"ip daddr {LAPTOP} snat to {outer}" if outer else ""}
             }}
             chain admit {{
                 type filter hook input priority 0; policy drop

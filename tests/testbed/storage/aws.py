@@ -128,6 +128,9 @@ class AwsWithStorage(Disks, SimulatedAws):
         del self.file_systems[call.params["FileSystemId"]]
         return {}
 
+    def subnets_in_use(self):
+        return super().subnets_in_use() | {target["SubnetId"] for target in self.targets.values()}
+
     def api_create_mount_target(self, call):
         subnet = self.get(call.region, call.params["SubnetId"])
         if self.file_systems[call.params["FileSystemId"]]["LifeCycleState"] != "available":
