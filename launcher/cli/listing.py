@@ -83,7 +83,12 @@ def warn_of_empty_jobs(listed: Collection[str]) -> None:
             if name in listed or machines.is_changing(name) or tolerant.may_be_live(name):
                 continue
             with suppress(UnreadableRecord, OSError):  # `every_job` has told of these.
-                if registry.rented_job(cloud, name):
+                if gateway := still_billing.nat_gateway(name):
+                    console.warn(
+                        f"{name} has no machines on {cloud}, but still has {gateway}. "
+                        f"Run: gpulaunch down {name}"
+                    )
+                elif registry.rented_job(cloud, name):
                     console.warn(
                         f"{name} shows no machines on {cloud}, but was not released, so something "
                         f"of it may still bill, at an unknown rate. Run: gpulaunch down {name}"

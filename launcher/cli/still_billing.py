@@ -41,6 +41,17 @@ def controller_text(machine: Machine) -> str:
     return f"a controller, at {money_text(machine.price, machine.currency)} an hour"
 
 
+def nat_gateway(name: str) -> str:
+    """Return the job's NAT gateway with its price, or "" if none is known to bill."""
+    for cloud in registry.begun(name):
+        with suppress(UnreadableRecord, OSError):
+            job = registry.rented_job(cloud.name, name)
+            if job and (span := job.bill.nat_gateway):
+                price = f"{money_text(span.price, job.bill.currency)} an hour"
+                return f"a NAT gateway, at {'an unknown rate' if span.price is None else price}"
+    return ""
+
+
 @contextmanager
 def on_failure(name: str, cloud: str | None = None) -> Iterator[None]:
     """Add `lines` to the error of the block, or say them if it is interrupted."""

@@ -12,7 +12,7 @@ from ..spec.images import ImageEntry
 from ..spec.rental import Rental
 from ..spec.run import is_name
 from .base import STOPPED
-from .billing import Bill
+from .billing import NAT_GATEWAY, Bill, Span
 from .rented import controller_tags, limits, offers, release_marker, requirements, ssh_ranges, tags
 from .rented.ledger import Ledger
 from .rented.offers import ALL_REGIONS, Market
@@ -52,6 +52,12 @@ class Search:
     instances: dict[str, list[Instance]]  # The living, for each region that answered.
     failures: dict[str, CloudError]
     controllers: list[Instance]  # The living. They are not among the `instances`.
+    gateways: list[Resource]  # The address of each NAT gateway, which may outlast its machines.
+
+    @property
+    def holdings(self) -> list[Instance | Resource]:
+        """All that shows a job to be there: its instances, and its NAT gateway."""
+        return [*(each for there in self.instances.values() for each in there), *self.gateways]
 
     @property
     def jobs(self) -> Counter[str]:
@@ -62,8 +68,7 @@ class Search:
     @property
     def namesakes(self) -> Counter[str]:
         """How many jobs have each name."""
-        living = (instance.tags for there in self.instances.values() for instance in there)
-        jobs = {(found.get(tags.JOB, ""), found.get(tags.JOB_ID, "")) for found in living}
+        jobs = {_place(each)[:2] for each in self.holdings}
         for found in (instance.tags for instance in self.controllers):
             jobs.add((found[tags.CONTROLLER], found.get(tags.SUPERVISES, "")))
         return Counter(name for name, _ in jobs)
@@ -150,6 +155,7 @@ class Account:
         identity = self._service.identity(None)
         owner = requirements.owner(self._service, rental, identity)
         failures = {}
+        gateways: list[Resource] = []
 
         def look(region: str) -> list[Instance]:
             try:
@@ -157,6 +163,11 @@ class Account:
             except CloudError as error:
                 failures[region] = error
                 raise
+            try:
+                if nat := self._service.nat_gateways:
+                    gateways.extend(nat.addresses(region, {tags.OWNER: owner}))
+            except CloudError as error:  # It must not hide the machines.
+                failures[region] = error
             return [instance for instance in listed if instance.state != GONE]
 
         found = in_parallel(regions, look, tolerant=True)
@@ -164,28 +175,27 @@ class Account:
             raise next(iter(failures.values()))
         controllers = [i for there in found.values() for i in there if tags.CONTROLLER in i.tags]
         workers = {r: [i for i in there if i not in controllers] for r, there in found.items()}
-        return Search(identity.account, owner, workers, failures, controllers)
+        return Search(identity.account, owner, workers, failures, controllers, gateways)
 
     def adopt(self, found: Search, job: str | None = None) -> list[str]:
         """Give each job that has no ledger here one without keys, so that every command finds it.
 
         Returns a warning for each that cannot have one, and so would go unseen.
         """
-        sizes = Counter(
-            (instance.tags.get(tags.JOB, ""), instance.tags.get(tags.JOB_ID, ""), region)
-            for region, instances in found.instances.items()
-            for instance in instances
-        )
+        sizes = Counter(_place(each) for there in found.instances.values() for each in there)
+        with_gateway = set(map(_place, found.gateways))
         warnings = [
             warning
             for instance in found.controllers
             if job in (None, instance.tags[tags.CONTROLLER])
             and (warning := controller_tags.adopt(self.name, found.account, found.owner, instance))
         ]
-        for (name, job_id, region), size in sorted(sizes.items()):
+        for place in sorted({*sizes, *with_gateway}):
+            name, job_id, region = place
             if job not in (None, name):
                 continue
-            where = f"{count_text(size, 'machine')} in {region}"
+            what = count_text(sizes[place], "machine") if sizes[place] else f"a {NAT_GATEWAY}"
+            where = f"{what} in {region}"
             # Whoever can edit tags chooses these, and they become the names of files here.
             if not (is_name(name) and is_name(job_id)):
                 warnings.append(f"your owner tag is on {where} whose other tags are damaged")
@@ -194,6 +204,8 @@ class Account:
                 self.name, name, job_id, found.owner, Bill(name, job_id, self.name), found.account
             )
             ledger.regions = [region]
+            if place in with_gateway:  # Since when, and at what price, only its maker knows.
+                ledger.bill.extras.append(Span(NAT_GATEWAY, None, 0))
             down = f"gpulaunch down {name} --cloud {self.name}"
             try:
                 with state_dir.lock(f"ledger-{self.name}-{name}"):
@@ -282,6 +294,11 @@ class Account:
                 extended = ledger.limits.extended(seconds, cost)
                 ledger.limits = extended.tightened(ledger.bill, unknown=unknown)
         limits.publish(self._service, ledger)
+
+
+def _place(found: Instance | Resource) -> tuple[str, str, str]:
+    """Return the name and the id of its job, and its region."""
+    return found.tags.get(tags.JOB, ""), found.tags.get(tags.JOB_ID, ""), found.region
 
 
 def _holder_id(found: Mapping[str, str]) -> str | None:

@@ -24,6 +24,7 @@ class Request:
     hosts: Sequence[str] = ()  # Lines of a hosts file.
     rental: Rental = field(default_factory=Rental)
     on_demand_only: bool = False  # The user said so, and a job of spot machines will not do.
+    has_controller: bool = False  # One is rented beside the machines.
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Request":
@@ -122,6 +123,7 @@ class Preview:
     cost: Sequence[str] = ()  # The price and the limits, to which the user has to agree.
     disk: int | None = None  # The bytes of the largest disk that any of them may get, if known.
     architectures: Sequence[str] = ()  # Those that they may have, if known, by Docker's names.
+    has_nat_gateway: bool = False  # `create` makes one only if the `Rental` then says so.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ OVERLAP_SECONDS = 300
 # How long an idle spot machine waits with what exists nowhere else. The watchdog has its own copy.
 HOLD_SECONDS = 12 * 3600
 
+NAT_GATEWAY = "NAT gateway"  # Its name on a bill, and its kind as a `Resource`.
+
 
 @dataclass
 class Span:
@@ -57,6 +59,11 @@ class Bill:
     def is_prepaid(self) -> bool:
         """Whether the machines were paid for in advance, with their reservation."""
         return bool(self.spans) and all(span.price == 0 for span in self.spans)
+
+    @property
+    def nat_gateway(self) -> Span | None:
+        """The span of the job's NAT gateway, if that may be billing."""
+        return next((s for s in self.extras if s.instance == NAT_GATEWAY and s.end is None), None)
 
     def cost(self, start: float, end: float, unknown: float | None = None) -> float | None:
         """Return the cost between two times. `unknown` stands in for a price that is not known."""

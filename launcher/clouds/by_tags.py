@@ -133,13 +133,12 @@ class JobByTags:
         found = Account(self._service).search(chosen, regions)
         logged_in = {path.stem for path in self._pins()}
         places: dict[str, str] = {}  # The region of each job that it may be.
-        for region, instances in found.instances.items():
-            for instance in instances:
-                its_id = instance.tags.get(tags.JOB_ID, "")
-                is_known = its_id == job_id if job_id else instance.id in logged_in
-                is_named = instance.tags.get(tags.JOB) == self.job and is_name(its_id)
-                if is_named and (is_known or not (job_id or logged_in)):
-                    places[its_id] = region
+        for each in found.holdings:
+            its_id = each.tags.get(tags.JOB_ID, "")
+            is_known = its_id == job_id if job_id else each.id in logged_in
+            is_named = each.tags.get(tags.JOB) == self.job and is_name(its_id)
+            if is_named and (is_known or not (job_id or logged_in)):
+                places[its_id] = each.region
         if len(places) > 1:
             raise UsageError(
                 f"you have {count_text(len(places), 'job')} called {self.job}, "

@@ -158,7 +158,7 @@ class Controllers:
         """
         account = Account(self._service)
         search = account.search(rental, regions)
-        account.adopt(replace(search, instances={}), job)
+        account.adopt(replace(search, instances={}, gateways=[]), job)
         found = [m for m in self.known(job) if self._ledger(m).owner == search.owner]
         if search.failures and not found:
             region, error = min(search.failures.items())
@@ -249,6 +249,8 @@ class Controllers:
             controller_lifetime.Lifetime(self._service, own, warn).retire(keep_disk)
 
     def _rental(self, of_job: Rental, region: str, role: str, patience: float) -> Rental:
+        if of_job.nat_gateway:  # It stays in the public subnet, where it needs a public address.
+            of_job = replace(of_job, private_ip=False, jump_host="", proxy_command="")
         return Rental(
             **{name: getattr(of_job, name) for name in _INHERITED},
             region=(region,),

@@ -69,7 +69,13 @@ def cloud_of(name: str, chosen: str | None, *, online: bool = True) -> str:
 
 
 def request_for(spec: RunSpec) -> Request:
-    return Request(spec.machines, spec.hosts, spec.rental, on_demand_only=not spec.rental.spot)
+    return Request(
+        spec.machines,
+        spec.hosts,
+        spec.rental,
+        on_demand_only=not spec.rental.spot,
+        has_controller=spec.controller in ("cloud", "auto"),  # Only a dry run leaves it "auto".
+    )
 
 
 def reusable(

@@ -150,6 +150,8 @@ def plan(
     with_controller = price.start_preview(spec, controller, online)
     seen, is_new_job = preview_run(spec, online)
     seen = with_controller(seen)
+    if seen.has_nat_gateway:
+        spec = replace(spec, rental=replace(spec.rental, nat_gateway=True))
     spec = buckets.with_mounts(launchers.fitted(spec, len(seen.machines)))
     if online:
         spec = buckets.resolve(spec)

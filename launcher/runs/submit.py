@@ -38,6 +38,12 @@ def submit(
     spec, resume_from = choose_checkpoint(plan.spec, resume, ask_to_resume)
     plan = replace(plan, spec=spec, resume_from=resume_from)
     check_ready(plan)
+    if keep and plan.is_new_job and spec.rental.jumps_through_controller:
+        raise UsageError(
+            "--keep: behind a NAT gateway the machines are reached through the controller, "
+            "which ends with the run",
+            "Leave out --keep, or pass --nat-gateway with --jump-host or --private-ip.",
+        )
     if approve:
         approve(plan)
     hang_warning_seconds()  # A bad value is refused before any machine is rented.

@@ -87,6 +87,9 @@ class Rental:
     proxy_command: str = setting("", kinds.LINE, NETWORK, "COMMAND",
         help="Reach them through this command: %h is the address, %p the port, "
         "%i the instance's id.")
+    nat_gateway: bool | None = setting(None, kinds.SWITCH, NETWORK, negatable=True,
+        help="On AWS, make a private subnet with a NAT gateway for them. "
+        "[default: for a run with a controller, if elastic addresses are too few]")
     placement_group: bool = setting(True, kinds.SWITCH, NO_FLAG,
         help="Place the machines close together. [default: {default}]")
     bandwidth: int = setting(100, kinds.BANDWIDTH, NO_FLAG,
@@ -108,7 +111,17 @@ class Rental:
     @property
     def is_private(self) -> bool:
         """Whether the machines are reached at their private addresses."""
+        return self.has_own_way_in or bool(self.nat_gateway)
+
+    @property
+    def has_own_way_in(self) -> bool:
+        """Whether the user has said how to reach private addresses."""
         return self.private_ip or self.is_proxied
+
+    @property
+    def jumps_through_controller(self) -> bool:
+        """Whether the job's controller is the jump host."""
+        return self.is_private and not self.has_own_way_in
 
     @property
     def is_proxied(self) -> bool:
@@ -152,6 +165,7 @@ class RentalOptions(TypedDict, total=False):
     private_ip: bool
     jump_host: str
     proxy_command: str
+    nat_gateway: bool
     bandwidth: int
     protected_hour: bool
     pip_mirror: str

@@ -1,12 +1,13 @@
 """gpulaunch gc"""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import click
 
 from ...clouds import registry
 from ...clouds.account import Account, Resource
-from ...clouds.base import Machine
+from ...clouds.base import Machine, RentedJob
 from ...cluster import machines
 from ...errors import CloudError
 from ...formatting import count_text
@@ -24,8 +25,8 @@ from .. import accounts, console, listing, options
 def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
     """Find what your jobs have left in the clouds, and delete it.
 
-    That is addresses, disks and groups that no machine needs. Machines are only listed: `down`
-    releases them. Nothing is touched that lacks your gpulaunch tags.
+    That is addresses, disks, groups and NAT gateways that no machine needs. Machines are only
+    listed: `down` releases them. Nothing is touched that lacks your gpulaunch tags.
     """
     found: list[tuple[Account, Resource]] = []
     unused: list[tuple[str, Machine]] = []
@@ -35,6 +36,7 @@ def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
         busy = set(filter(_may_be_busy, registry.job_names(account.name)))
         search = accounts.search(account, chosen, flags)
         busy |= search.supervised
+        known += _only_found_now(account, known, busy)
         found += [(account, left) for left in account.leftovers(search, busy)]
         unused += _unused_controllers(account)
         for name, count in sorted(search.jobs.items()):
@@ -79,6 +81,15 @@ def _unused_controllers(account: Account) -> list[tuple[str, Machine]]:
             what = f"a {machine.state} controller on {account.name}, which may hold results"
             console.say(f"{name} has {what}; `gpulaunch down {name}` releases it.")
     return unused
+
+
+def _only_found_now(
+    account: Account, known: Sequence[RentedJob], busy: Collection[str]
+) -> list[RentedJob]:
+    """Return the jobs that the search has adopted. Some have nothing left but a NAT gateway."""
+    names = {*busy, *(job.job for job in known)}
+    jobs = registry.rented_jobs((account.name,))
+    return [job for job in jobs if job.job not in names and not _may_be_busy(job.job)]
 
 
 def _may_be_busy(name: str) -> bool:

@@ -94,6 +94,8 @@ def stop(name: str, as_json: bool) -> None:
     if conns := _after_cancelling(name):
         machines.stop(conns)
     _report(name, "is stopped" if conns else "was released by its run", as_json)
+    if gateway := still_billing.nat_gateway(name):
+        console.warn(f"{name} still has {gateway}, until: gpulaunch down {name}")
 
 
 @click.command()

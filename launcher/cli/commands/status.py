@@ -31,7 +31,8 @@ def ls(everything: bool, as_json: bool, **flags: Any) -> None:
     mirrors.refresh_all(run_names())
     found = listing.every_job()
     supervised = {m.job for each in registry.ACCOUNTS for m in listing.controllers_on(each)}
-    names = {*found, *run_names(), *supervised}
+    rented = (name for each in registry.ACCOUNTS for name in registry.job_names(each))
+    names = {*found, *run_names(), *supervised, *filter(still_billing.nat_gateway, rented)}
     jobs = [job_json(name, found.get(name, [])) for name in sorted(names)]
     known = [job for job in jobs if cloud in (None, job["cloud"])]
     jobs = [job for job in known if everything or job["state"] != "released"]
@@ -78,7 +79,7 @@ def status(name: str, watch: bool, as_json: bool) -> None:
     try:
         # A controller's supervisor has just said which machines there are.
         is_told = bool(mirror and last and not last.is_over and not last.files.unwatched_since)
-        is_known = last or registry.with_controllers(name)
+        is_known = last or registry.with_controllers(name) or still_billing.nat_gateway(name)
         conns = machines.find(name, online=not is_told) if is_known else machines.require(name)
     except CloudError as error:
         _as_last_seen(error)
@@ -135,6 +136,10 @@ def job_json(name: str, conns: Sequence[Connection]) -> dict[str, Any]:
         names = {STARTING: "starting", RUNNING: "idle", STOPPED: "stopped"}
         state = next((word for key, word in names.items() if key in states), "released")
     cloud = conns[0].cloud.name if conns else last.spec.cloud if last else _cloud_of(name)
+    rented = _rented_json([conn.machine for conn in conns if conn.machine.region], controllers)
+    if gateway := still_billing.nat_gateway(name):
+        rented["billing"] = "; ".join(filter(None, [rented["billing"], gateway]))
+        state = "idle" if state == "released" else state
     return {
         "name": name,
         "cloud": cloud,
@@ -144,7 +149,7 @@ def job_json(name: str, conns: Sequence[Connection]) -> dict[str, Any]:
         "created": conns[0].machine.created if conns else None,
         "run": _run_json(last, conns) if last else None,
         "risks": safety.risks_json(risks.of_job(cloud, name, last)),
-        **_rented_json([conn.machine for conn in conns if conn.machine.region], controllers),
+        **rented,
     }
 
 

@@ -21,6 +21,7 @@ from ..rented.service import (
     Instance,
     InstanceType,
     LaunchRequest,
+    NatGateways,
     Offer,
     Refusal,
     Resource,
@@ -64,6 +65,7 @@ class AliyunService:
     )
     has_shared_group = False
     images: Sequence[ImageEntry] = IMAGES
+    nat_gateways: NatGateways | None = None
 
     def __init__(self) -> None:
         self._credentials = credentials.Credentials()

@@ -93,8 +93,10 @@ def public_addresses(api: Api, hidden: Sequence[Instance]) -> dict[str, str]:
     by_id = {instance.id: instance for instance in hidden}
 
     def attach(name: str) -> str:
-        address = there.get(name) or _allocate(api, by_id[name])
-        interface = by_id[name].details["interface"]
+        instance = by_id[name]
+        wish = requests.allocate_address(instance.tags, name, instance.zone)
+        address = there.get(name) or allocate(api, region, wish, {tags.HOLDER: name})
+        interface = instance.details["interface"]
         lag = ("InvalidAllocationID.NotFound", "InvalidNetworkInterfaceID.NotFound", NOT_FOUND)
         request = requests.associate_address(address["AllocationId"], interface)
         api.call(region, "ec2:AssociateAddress", request, lag=lag)
@@ -103,11 +105,9 @@ def public_addresses(api: Api, hidden: Sequence[Instance]) -> dict[str, str]:
     return in_parallel(list(by_id), attach)
 
 
-def resources(api: Api, region: str, wanted: Mapping[str, str]) -> list[Resource]:
-    query = tag_filters(wanted)
-    found = []
-    for item in _addresses(api, region, wanted):
-        address = Resource(
+def addresses(api: Api, region: str, wanted: Mapping[str, str]) -> list[Resource]:
+    return [
+        Resource(
             _ADDRESS,
             item["AllocationId"],
             region,
@@ -117,7 +117,13 @@ def resources(api: Api, region: str, wanted: Mapping[str, str]) -> list[Resource
             in_use=bool(item.get("AssociationId")),
             details={"association": item.get("AssociationId")},
         )
-        found.append(address)
+        for item in _addresses(api, region, wanted)
+    ]
+
+
+def resources(api: Api, region: str, wanted: Mapping[str, str]) -> list[Resource]:
+    query = tag_filters(wanted)
+    found = addresses(api, region, wanted)
     loose = [*query, *filters({"status": "available"})]
     for item in api.pages(region, "ec2:DescribeVolumes", "Volumes", Filters=loose):
         found.append(Resource(_DISK, item["VolumeId"], region, tags_of(item), bills=True))
@@ -134,8 +140,13 @@ def delete(api: Api, resource: Resource) -> bool:
     if association := resource.details.get("association"):
         with suppress(CloudError):  # Its machine's end may have done so. If not, the release says.
             api.call(region, "ec2:DisassociateAddress", {"AssociationId": association})
+    return try_deleting(api, region, f"ec2:{action}", {key: resource.id})
+
+
+def try_deleting(api: Api, region: str, action: str, request: dict[str, Any]) -> bool:
+    """Return whether the thing is gone, or False if it is still in use."""
     try:
-        api.call(region, f"ec2:{action}", {key: resource.id})
+        api.call(region, action, request)
     except CloudError as error:
         if not error.code.endswith((*_IN_USE, *_GONE)):
             raise
@@ -163,14 +174,12 @@ def _unknown(api: Api, region: str, ids: Sequence[str], error: CloudError) -> li
     return [name for name in ids if name not in living]
 
 
-def _allocate(api: Api, instance: Instance) -> Any:
-    """The request takes no token, so one that had no answer is looked for before it is repeated."""
-    region = instance.region
-    request = requests.allocate_address(instance.tags, instance.id, instance.zone)
+def allocate(api: Api, region: str, request: dict[str, Any], its_tags: Mapping[str, str]) -> Any:
+    """Allocate an address. That takes no token, so with no answer it is first looked for."""
     with suppress(Unanswered):
         return api.call(region, "ec2:AllocateAddress", request, once=True)
     for _ in tries(settle_seconds()):
-        if found := _addresses(api, region, {tags.HOLDER: instance.id}):
+        if found := _addresses(api, region, its_tags):
             return found[0]
     return api.call(region, "ec2:AllocateAddress", request, once=True)
 

@@ -13,7 +13,7 @@ from ..rented import tags
 from ..rented.service import CAPACITY, UNSUPPORTED, Instance, LaunchRequest, Refusal
 from ..rented.timing import tries
 from . import requests
-from .api import Api, filters, tags_of
+from .api import Api, filters, tag_filters, tags_of
 from .requests import Placement
 
 _NOT_YET = ("pending", "scheduled", "payment-pending", "assessing", "delayed")
@@ -63,14 +63,16 @@ def check(api: Api, order: LaunchRequest) -> None:
             raise Refusal(CAPACITY, f"{rental.reservation} has room for {free} more")
     if rental.security_group:
         _check_groups(api, order)
-    if not rental.is_private:
+    if rental.nat_gateway and len({s["VpcId"] for s in subnets(api, region, rental)}) > 1:
+        raise UsageError("--nat-gateway serves one VPC, and --subnet names subnets of several")
+    if rental.nat_gateway or not rental.is_private:  # The gateway is in the public subnet.
         _check_route(api, order)
 
 
 def placement(api: Api, order: LaunchRequest, make: bool = True) -> Placement:
     """Return the subnet and the groups for an order. Unless it may `make` groups, what exists."""
     region, rental = order.offer.region, order.rental
-    subnet = _subnet(api, order)
+    subnet = zone_subnet(api, order)
     held = reservation(api, region, rental.reservation) if rental.reservation else {}
     if not make:
         own = _own_group(api, order, subnet["VpcId"])
@@ -80,7 +82,12 @@ def placement(api: Api, order: LaunchRequest, make: bool = True) -> Placement:
     if name := requests.placement_group_name(order):
         request = requests.create_placement_group(order, name)
         _unless_there(api, region, "CreatePlacementGroup", request)
-    return Placement(subnet["SubnetId"], groups, name, held)
+    if not rental.nat_gateway:
+        return Placement(subnet["SubnetId"], groups, name, held)
+    for _ in tries(settle_seconds()):
+        if private := private_subnet(api, order):
+            return Placement(private, groups, name, held)
+    raise CloudError(f"the private subnet of {order.job} in {order.offer.zone} is gone")
 
 
 def regroup(api: Api, order: LaunchRequest, instances: Sequence[Instance]) -> None:
@@ -92,7 +99,22 @@ def regroup(api: Api, order: LaunchRequest, instances: Sequence[Instance]) -> No
         api.call(instance.region, action, request, lag=["InvalidGroup.NotFound"])
 
 
-def _subnet(api: Api, order: LaunchRequest) -> Any:
+def private_subnet(api: Api, order: LaunchRequest) -> str | None:
+    """Return the subnet that a job with a NAT gateway has in the order's zone."""
+    wanted = tag_filters({tags.JOB_ID: order.job_id, **tags.OF_NAT})
+    wanted += filters({"availability-zone": order.offer.zone})
+    found = api.pages(order.offer.region, "ec2:DescribeSubnets", "Subnets", Filters=wanted)
+    return min((subnet["SubnetId"] for subnet in found), default=None)
+
+
+def lasting_subnet(api: Api, region: str, subnet: str) -> str:
+    """Return the subnet itself, or for one that goes with its job the public one of its zone."""
+    [found] = api.pages(region, "ec2:DescribeSubnets", "Subnets", SubnetIds=[subnet])
+    return tags_of(found).get(tags.PUBLIC_SUBNET, subnet)
+
+
+def zone_subnet(api: Api, order: LaunchRequest) -> Any:
+    """Return the user's subnet in the order's zone, or else the default one."""
     for subnet in subnets(api, order.offer.region, order.rental):
         if subnet["AvailabilityZone"] == order.offer.zone:
             return subnet
@@ -161,7 +183,7 @@ def _has_rule(group: Any, is_egress: bool, wanted: dict[str, Any]) -> bool:
 
 def _check_route(api: Api, order: LaunchRequest) -> None:
     """Refuse a subnet in which no public address works, if its routes can be read."""
-    subnet = _subnet(api, order)
+    subnet = zone_subnet(api, order)
     wanted = filters({"vpc-id": subnet["VpcId"]})
     try:
         action, key = "ec2:DescribeRouteTables", "RouteTables"
@@ -172,9 +194,12 @@ def _check_route(api: Api, order: LaunchRequest) -> None:
     own = [table for link, table in links if link.get("SubnetId") == subnet["SubnetId"]]
     own = own or [table for link, table in links if link.get("Main")]
     if own and not any(map(_may_be_public, own[0]["Routes"])):
+        problem = f"{subnet['SubnetId']} has no route to an internet gateway"
+        if order.rental.nat_gateway:
+            raise Refusal(UNSUPPORTED, problem, "With --nat-gateway, name a public --subnet.")
         raise Refusal(
             UNSUPPORTED,
-            f"{subnet['SubnetId']} has no route to an internet gateway",
+            problem,
             "Name a public --subnet, or use private addresses with --jump-host or --proxy-command,",
             "or with --private-ip over a VPN.",
         )
@@ -196,7 +221,7 @@ def _check_groups(api: Api, order: LaunchRequest) -> None:
     groups = _groups(api, region, filters({"group-id": names}))
     if unknown := set(names) - {group["GroupId"] for group in groups}:
         raise UsageError(f"--security-group: there is no {min(unknown)} in {region}")
-    vpc = _subnet(api, order)["VpcId"]
+    vpc = zone_subnet(api, order)["VpcId"]
     if outside := [group["GroupId"] for group in groups if group["VpcId"] != vpc]:
         raise UsageError(f"{outside[0]} is not in {vpc}, the subnet's VPC", "Name its --subnet.")
     if not order.rental.proxy_command and not any(map(_admits_ssh, groups)):

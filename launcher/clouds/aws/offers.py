@@ -1,7 +1,7 @@
 """What EC2 has for rent: instance types, zones, prices and images."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -77,6 +77,22 @@ def find_image(api: Api, region: str, source: str, owner: str) -> Image | None:
     return _image(max(found, key=lambda image: image["CreationDate"])) if found else None
 
 
+def products(api: Api, terms: Mapping[str, str]) -> list[Any]:
+    """Return the rows of EC2's price list that have these attributes."""
+    wanted = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]
+    action, code = "pricing:GetProducts", "AmazonEC2"
+    rows = api.pages(_PRICING_REGION, action, "PriceList", ServiceCode=code, Filters=wanted)
+    return [json.loads(row) for row in rows]
+
+
+def on_demand_prices(product: Any) -> list[float]:
+    return [
+        float(dimension["pricePerUnit"]["USD"])
+        for term in product["terms"].get("OnDemand", {}).values()
+        for dimension in term["priceDimensions"].values()
+    ]
+
+
 def _instance_type(fields: Any) -> InstanceType:
     gpus = [g for g in fields.get("GpuInfo", {}).get("Gpus", []) if g["Manufacturer"] == "NVIDIA"]
     net = fields["NetworkInfo"]
@@ -128,15 +144,7 @@ def _spot_prices(api: Api, region: str, names: list[str]) -> dict[tuple[str, str
 def _on_demand_price(api: Api, region: str, name: str) -> float | None:
     terms = {"instanceType": name, "regionCode": region, "operatingSystem": "Linux"}
     terms |= {"tenancy": "Shared", "preInstalledSw": "NA", "capacitystatus": "Used"}
-    wanted = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]
     with suppress(CloudError, KeyError, ValueError):
-        action, code = "pricing:GetProducts", "AmazonEC2"
-        products = api.pages(_PRICING_REGION, action, "PriceList", ServiceCode=code, Filters=wanted)
-        prices = [
-            float(dimension["pricePerUnit"]["USD"])
-            for product in map(json.loads, products)
-            for term in product["terms"].get("OnDemand", {}).values()
-            for dimension in term["priceDimensions"].values()
-        ]
+        prices = [price for product in products(api, terms) for price in on_demand_prices(product)]
         return max(prices, default=0) or None  # A row for Capacity Blocks has the price zero.
     return None

@@ -11,6 +11,7 @@ _READS = (
     *("ec2:DescribeInstanceTypeOfferings", "ec2:DescribeInstanceTypes", "ec2:DescribeRegions"),
     *("ec2:DescribePlacementGroups", "ec2:DescribeRouteTables", "ec2:DescribeSecurityGroups"),
     *("ec2:DescribeSpotPriceHistory", "ec2:DescribeSubnets", "ec2:DescribeVolumes"),
+    *("ec2:DescribeNatGateways", "ec2:DescribeVpcEndpoints", "ec2:DescribeVpcs"),
     *("pricing:GetProducts", "servicequotas:GetServiceQuota"),
 )
 # What each action makes. The request must give all of that the owner's tag.
@@ -19,6 +20,10 @@ _CREATES = {
     "ec2:AllocateAddress": ("elastic-ip",),
     "ec2:CreatePlacementGroup": ("placement-group",),
     "ec2:CreateSecurityGroup": ("security-group",),
+    "ec2:CreateRouteTable": ("route-table",),
+    "ec2:CreateSubnet": ("subnet",),
+    "ec2:CreateVpcEndpoint": ("vpc-endpoint",),
+    "ec2:CreateNatGateway": ("natgateway",),
 }
 # What each of those may build on, whoever's it is.
 _PARENTS = {
@@ -27,6 +32,10 @@ _PARENTS = {
         "capacity-reservation",
     ),
     "ec2:CreateSecurityGroup": ("vpc",),
+    "ec2:CreateRouteTable": ("vpc",),
+    "ec2:CreateSubnet": ("vpc",),
+    "ec2:CreateVpcEndpoint": ("vpc",),
+    "ec2:CreateNatGateway": ("vpc", "subnet"),
 }
 # Allowed only on what has the owner's tag.
 _CHANGES = (
@@ -35,6 +44,9 @@ _CHANGES = (
     *("ec2:AuthorizeSecurityGroupEgress", "ec2:AuthorizeSecurityGroupIngress"),
     *("ec2:ModifyNetworkInterfaceAttribute", "ec2:DeleteSecurityGroup", "ec2:DeletePlacementGroup"),
     *("ec2:AttachVolume", "ec2:DeleteVolume"),
+    *("ec2:AssociateRouteTable", "ec2:CreateRoute", "ec2:ReplaceRoute", "ec2:DeleteRouteTable"),
+    *("ec2:DeleteSubnet", "ec2:DeleteVpcEndpoints", "ec2:DeleteNatGateway"),
+    *("ec2:CreateVpcEndpoint", "ec2:CreateNatGateway"),  # For their route table and their address.
 )
 _EFS_READS = (
     *("elasticfilesystem:DescribeFileSystems", "elasticfilesystem:DescribeMountTargets"),

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from ...errors import CloudError
@@ -40,6 +41,18 @@ _NO_SPARE = (
 _NO_MOVE = "That leaves no room for a second set, so the job cannot move to another zone."
 
 
+@dataclass(frozen=True)
+class AddressQuota:
+    """How many elastic addresses the account may have in a region, and how many it has."""
+
+    limit: int
+    used: int
+
+    @property
+    def free(self) -> int:
+        return max(0, self.limit - self.used)
+
+
 def check(api: Api, order: LaunchRequest) -> str:
     """Raise Refusal if a quota is too low. Returns a warning if it is too low for a recovery.
 
@@ -70,6 +83,21 @@ def findings(api: Api, order: LaunchRequest) -> list[Finding]:
     if requests.needs_addresses(order):
         found.append(_address_finding(api, order))
     return found
+
+
+def address_quota(api: Api, region: str) -> AddressQuota | None:
+    """Return None if it cannot be read."""
+    limit = _quota(api, region, _ADDRESS_QUOTA)
+    if limit is None:
+        with suppress(CloudError, IndexError):
+            wanted = {"AttributeNames": ["vpc-max-elastic-ips"]}
+            found = api.call(region, "ec2:DescribeAccountAttributes", wanted)["AccountAttributes"]
+            limit = int(found[0]["AttributeValues"][0]["AttributeValue"])
+    if limit is None:
+        return None
+    addresses = api.call(region, "ec2:DescribeAddresses")["Addresses"]
+    used = sum(address.get("PublicIpv4Pool", "amazon") == "amazon" for address in addresses)
+    return AddressQuota(limit, used)
 
 
 def explain(api: Api, region: str, request: Mapping[str, Any], refusal: Refusal) -> Refusal:
@@ -159,17 +187,9 @@ def _vcpu_finding(order: LaunchRequest, limits: Mapping[str, int]) -> Finding:
 def _address_finding(api: Api, order: LaunchRequest) -> Finding:
     region = order.offer.region
     subject = "address quota"
-    limit = _quota(api, region, _ADDRESS_QUOTA)
-    if limit is None:
-        with suppress(CloudError, IndexError):
-            wanted = {"AttributeNames": ["vpc-max-elastic-ips"]}
-            found = api.call(region, "ec2:DescribeAccountAttributes", wanted)["AccountAttributes"]
-            limit = int(found[0]["AttributeValues"][0]["AttributeValue"])
-    if limit is None:
+    if not (quota := address_quota(api, region)):
         return Finding(subject, None, "it cannot be read")
-    addresses = api.call(region, "ec2:DescribeAddresses")["Addresses"]
-    used = sum(address.get("PublicIpv4Pool", "amazon") == "amazon" for address in addresses)
-    free = max(0, limit - used)
+    limit, used, free = quota.limit, quota.used, quota.free
     text = (
         f"with several network cards each machine needs an elastic address: {order.count} in all, "
         f"and {free} of the {limit} in {region} are free"
@@ -183,6 +203,8 @@ def _address_finding(api: Api, order: LaunchRequest) -> Finding:
     one_card = "--efa-cards 1" if kind.cards <= kind.fabric else "--no-efa"
     remedies = [
         advice,
+        "Or share one address: a run with a controller is offered --nat-gateway. "
+        "For a controller, first run: gpulaunch init --cloud aws",
         f"Or use one network card, with less bandwidth: {one_card}",
         "Or use private addresses: --subnet ID with --jump-host HOST, or --private-ip over a VPN",
     ]

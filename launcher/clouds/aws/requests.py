@@ -18,6 +18,7 @@ _FAST_IOPS, _FAST_THROUGHPUT = 16_000, 1_000
 # MiB/s from a snapshot. Without a rate, each block of a disk is loaded when it is first read.
 FASTEST_LOADING, _SLOWEST_LOADING = 300, 100
 _LOADING_OF_A_REQUEST = 2500  # A region limits the sum of the rates, so one launch takes a part.
+PRIVATE_SUBNET = "<the job's private subnet>"  # In a dry run.
 
 
 @dataclass(frozen=True)
@@ -182,17 +183,66 @@ def fast_disk(size: int | None) -> dict[str, int]:
 
 def allocate_address(own: Mapping[str, str], instance: str, zone: str) -> dict[str, Any]:
     labels = {key: own[key] for key in tags.of_job("", "", "")} | {tags.HOLDER: instance}
-    request = {
-        "Domain": "vpc",
-        "TagSpecifications": _tagged(["elastic-ip"], tags.of_user(own) | labels),
-    }
-    # A Local Zone, such as us-west-2-lax-1a, cannot use an address of its region.
-    local = re.fullmatch(r"(.+-\d+-[a-z]+-\d+)[a-z]", zone)
-    return {**request, "NetworkBorderGroup": local[1]} if local else request
+    return _address(tags.of_user(own) | labels, zone)
 
 
 def associate_address(allocation: str, interface: str) -> dict[str, Any]:
     return {"AllocationId": allocation, "NetworkInterfaceId": interface, "AllowReassociation": True}
+
+
+def create_route_table(order: LaunchRequest, vpc: str) -> dict[str, Any]:
+    specifications = _tagged(["route-table"], _of_nat(order))
+    return {"VpcId": vpc, "ClientToken": order.token, "TagSpecifications": specifications}
+
+
+def create_subnet(order: LaunchRequest, vpc: str, block: str, public: str) -> dict[str, Any]:
+    return {
+        "VpcId": vpc,
+        "AvailabilityZone": order.offer.zone,
+        "CidrBlock": block,
+        "TagSpecifications": _tagged(["subnet"], _of_nat(order) | {tags.PUBLIC_SUBNET: public}),
+    }
+
+
+def create_s3_endpoint(order: LaunchRequest, vpc: str, table: str) -> dict[str, Any]:
+    """A gateway endpoint is free, and what passes through it is not the NAT gateway's traffic."""
+    return {
+        "VpcId": vpc,
+        "VpcEndpointType": "Gateway",
+        "ServiceName": f"com.amazonaws.{order.offer.region}.s3",
+        "RouteTableIds": [table],
+        "ClientToken": order.token,
+        "TagSpecifications": _tagged(["vpc-endpoint"], _of_nat(order)),
+    }
+
+
+def allocate_nat_address(order: LaunchRequest) -> dict[str, Any]:
+    return _address(_of_nat(order), order.offer.zone)
+
+
+def create_nat_gateway(order: LaunchRequest, public: str, allocation: str) -> dict[str, Any]:
+    return {
+        "SubnetId": public,
+        "AllocationId": allocation,
+        "ClientToken": order.token,
+        "TagSpecifications": _tagged(["natgateway"], _of_nat(order)),
+    }
+
+
+def route_to_nat(table: str, gateway: str) -> dict[str, Any]:
+    return {"RouteTableId": table, "DestinationCidrBlock": "0.0.0.0/0", "NatGatewayId": gateway}
+
+
+def _of_nat(order: LaunchRequest) -> dict[str, str]:
+    own = tags.of_job(order.owner, order.job, order.job_id)
+    return {"Name": order.job, **order.rental.tags, **own, **tags.OF_NAT}
+
+
+def _address(labels: Mapping[str, str], zone: str) -> dict[str, Any]:
+    request = {"Domain": "vpc", "TagSpecifications": _tagged(["elastic-ip"], labels)}
+    # A Local Zone, such as us-west-2-lax-1a, cannot use an address of its region.
+    local = re.fullmatch(r"(.+-\d+-[a-z]+-\d+)[a-z]", zone)
+    return {**request, "NetworkBorderGroup": local[1]} if local else request
 
 
 def _placement(zone: str, placement: Placement) -> dict[str, str]:

@@ -20,6 +20,7 @@ from ..rented.service import (
     Instance,
     InstanceType,
     LaunchRequest,
+    NatGateways,
     NoRoomInGroup,
     Offer,
     Refusal,
@@ -28,7 +29,7 @@ from ..rented.service import (
     step,
     try_action,
 )
-from . import instances, network, offers, profiles, quotas, requests, tag_rules
+from . import instances, nat, network, offers, profiles, quotas, requests, tag_rules
 from .api import UNKNOWN_PROFILE, Api, tag_list
 from .catalog import IMAGES, RETIRED, TYPES
 from .requests import Placement
@@ -65,6 +66,7 @@ class AwsService:
 
     def __init__(self) -> None:
         self._api = Api()
+        self.nat_gateways: NatGateways | None = nat.AwsNatGateways(self._api)
 
     def is_configured(self) -> bool:
         variables = (
@@ -103,6 +105,7 @@ class AwsService:
         if name := requests.placement_group_name(order):
             steps.append(step("CreatePlacementGroup", requests.create_placement_group(order, name)))
         subnet = rental.subnet[0] if len(rental.subnet) == 1 else "<the zone's subnet>"
+        subnet = requests.PRIVATE_SUBNET if rental.nat_gateway else subnet
         order = replace(order, image=replace(order.image, root_device="<the image's root device>"))
         launch = requests.run_instances(order, Placement(subnet, groups, name))
         steps.append(step("RunInstances", launch))
@@ -165,7 +168,8 @@ class AwsService:
         return instances.with_tags(self._api, region, tags)
 
     def resources(self, region: str, tags: Mapping[str, str]) -> list[Resource]:
-        return instances.resources(self._api, region, tags)
+        others = instances.resources(self._api, region, tags)
+        return nat.with_network(self._api, region, tags, others)
 
     def topology(self, region: str, ids: Sequence[str]) -> dict[str, list[str]]:
         return instances.topology(self._api, region, ids)
@@ -262,6 +266,8 @@ class AwsService:
         """Do nothing. EC2 needs no expiry, since each machine's watchdog powers it off."""
 
     def delete(self, resource: Resource) -> bool:
+        if tags.NAT in resource.tags:
+            return nat.delete(self._api, resource)
         return instances.delete(self._api, resource)
 
     def _home(self) -> str:

@@ -9,6 +9,7 @@ from ..base import Observer
 from ..rented.service import FileSystem, Recipe, Unanswered, Volume, step
 from ..rented.volumes import ATTACHED, BUSY, EACH_MACHINE, FREE, OWNER_TAG, SET_TAG, making, until
 from .api import Api, tag_filters, tag_list, tags_of
+from .network import lasting_subnet
 from .requests import FASTEST_LOADING, fast_disk
 
 _DEVICE, _XEN_DEVICE = "/dev/sdf", "/dev/xvdf"
@@ -127,7 +128,8 @@ class AwsStorage:
             return [t for t in self._targets(system) if t["AvailabilityZoneName"] == zone]
 
         if not look():
-            request = _new_target(system, machine["SubnetId"], groups)
+            subnet = lasting_subnet(self._api, self._region, machine["SubnetId"])
+            request = _new_target(system, subnet, groups)
             self._unless("MountTargetConflict", "elasticfilesystem:CreateMountTarget", **request)
         target = until(f"the mount target in {zone}", lambda: _ready(look()), observer)
         name = {"MountTargetId": target["MountTargetId"]}

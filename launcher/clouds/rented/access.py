@@ -18,7 +18,7 @@ from ...plan.facts import Facts
 from ...remote.channel import Channel
 from ...remote.openssh import PinnedSsh
 from ...spec import hosts
-from ..base import STOPPED, Machine
+from ..base import RUNNING, STOPPED, Machine
 from .ledger import ControllerLedger, Ledger, MachineTemplate, ledger_of
 from .service import STOPPING, Instance
 
@@ -145,7 +145,7 @@ def paramiko_ssh(ledger: Ledger, instance: Instance, pin: Pin) -> "ParamikoSsh":
         str(Keys(ledger.folder).login),
         "\n".join(pin.host_keys),
         python=pin.python,
-        proxy=_proxy(ledger.template, instance),
+        proxy=_proxy(ledger, instance),
     )
 
 
@@ -166,8 +166,21 @@ def open_ssh(ledger: Ledger, instance: Instance) -> PinnedSsh:
         key_file=str(keys.login),
         known_hosts=str(keys.known_hosts(instance.id)),
         alias=instance.id,
-        proxy=_proxy(ledger.template, instance),
+        proxy=_proxy(ledger, instance),
     )
+
+
+def jump_host(job: Ledger) -> PinnedSsh | None:
+    """Return the login to the job's newest controller that ran when it was last seen."""
+    found = [
+        (controller, instance)
+        for controller in ControllerLedger.of_job(job.cloud, job.job)
+        for instance in controller.seen.values()
+        if instance.state == RUNNING
+        and (pin := Keys(controller.folder).pin(instance.id))
+        and pin.facts
+    ]
+    return open_ssh(*max(found, key=lambda pair: pair[1].created)) if found else None
 
 
 def address(template: MachineTemplate, instance: Instance) -> str:
@@ -182,14 +195,25 @@ def _is_in_our_network(instance: Instance) -> bool:
     return bool(instance.network) and instance.network in networks
 
 
-def _proxy(template: MachineTemplate, instance: Instance) -> str:
+def _proxy(ledger: Ledger, instance: Instance) -> str:
     """Return shell text that connects its input and output to the machine's sshd."""
     if _is_in_our_network(instance):
         return ""
+    template = ledger.template
+    assert template
+    forward = ["-oBatchMode=yes", "-W", f"{instance.private_address}:22"]
+    if template.rental.jumps_through_controller:
+        if not (controller := jump_host(ledger)):
+            raise MachineError(
+                f"{ledger.job} is in a private subnet, and has no running controller to go through",
+                f"If its run is still going, this gets one: gpulaunch attach {ledger.job}",
+                f"To release the job, run: gpulaunch down {ledger.job}",
+            )
+        return shlex.join(controller.argv(*forward))
     if template.rental.jump_host:
         # The jump host is the user's own, so their ssh config and known hosts apply to it.
         jump = hosts.parse(template.rental.jump_host)
-        options = ["-oBatchMode=yes", "-oForwardAgent=no", "-W", f"{instance.private_address}:22"]
+        options = ["-oForwardAgent=no", *forward]
         if jump.user:
             options += ["-l", jump.user]
         if jump.port:

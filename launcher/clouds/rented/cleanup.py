@@ -45,6 +45,7 @@ def close(service: Service, ledger: Ledger, say: Say) -> None:
     with _telling_what_is_left(ledger, say):
         listing.refresh(service, ledger)
         _terminate(service, ledger, set(ledger.seen))
+        _await_gateway(service, ledger)
         _delete(service, ledger, lambda resource: True)
     ledger.remove()
 
@@ -89,6 +90,14 @@ def _terminate(service: Service, ledger: Ledger, ids: set[str]) -> None:
         ledger.seen = {key: seen for key, seen in ledger.seen.items() if key not in ids - living}
     if living:
         raise failure or CloudError(f"{service.title} still lists machines that were terminated")
+
+
+def _await_gateway(service: Service, ledger: Ledger) -> None:
+    """Wait for the listing of a NAT gateway's address that was asked for just now."""
+    if (span := ledger.bill.nat_gateway) and service.nat_gateways:
+        for _ in tries(span.start + settle_seconds() - time.time()):
+            if service.nat_gateways.addresses(ledger.regions[-1], ledger.tags):
+                break
 
 
 def _living(listed: Sequence[Instance], ids: set[str]) -> set[str]:
@@ -151,6 +160,9 @@ def _what_is_left(ledger: Ledger) -> list[str]:
     if ids := sorted({*ledger.seen, *billing}):
         rate = money_text(bill.rate() if bill.spans else None, bill.currency)
         lines.append(f"Still there in {ledger.regions[-1]}, for {rate} an hour: {', '.join(ids)}")
+    if gateway := bill.nat_gateway:
+        rate = money_text(gateway.price, bill.currency)
+        lines.append(f"Its NAT gateway may still be there, for {rate} an hour.")
     if pending and not pending.ids:
         offer = pending.offer
         count = len(pending.indexes)

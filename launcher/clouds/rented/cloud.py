@@ -24,6 +24,7 @@ from . import (
     controller_links,
     enforcer,
     listing,
+    nat,
     offers,
     power,
     previews,
@@ -66,10 +67,12 @@ class RentedCloud:
     def preview(self, job: str, request: Request, *, online: bool) -> Preview:
         rental = request.rental
         indexes = range(request.count or 1)
+        nat.check(self.service, request)
         if online:
             found = self._candidates(rental, len(indexes))
-            return previews.online(self.service, rental, indexes, found)
-        return previews.offline(self.service, job, rental, indexes, None)
+            seen = previews.online(self.service, rental, indexes, found)
+            return nat.with_prices(self.service, request, found, seen)
+        return previews.offline(self.service, job, rental, indexes, None, request.has_controller)
 
     def preview_reuse(
         self,
@@ -134,6 +137,7 @@ class RentedCloud:
         service = self.service
         rental = request.rental
         count = request.count or 1
+        nat.check(service, request)
         found = self._candidates(rental, count)
         _asked.clear()
         keys = {}
@@ -273,7 +277,7 @@ class RentedCloud:
         try:
             cleanup.close(self.service, ledger, observer.say)
         except GpulaunchError as error:
-            if ledger.bill.spans:
+            if ledger.bill.spans or ledger.bill.nat_gateway:
                 observer.say(f"warning: {error}")
 
     def _ledger_of(self, machine: Machine) -> Ledger:

@@ -9,6 +9,7 @@ from ...errors import CloudError
 from ...plan.facts import Facts
 from ...timeouts import settle_seconds
 from ..base import RUNNING, STARTING, STOPPED, Machine
+from ..billing import NAT_GATEWAY
 from . import tags
 from .access import Keys
 from .ledger import Ledger
@@ -24,7 +25,18 @@ def refresh(service: Service, ledger: Ledger) -> list[Instance]:
     if ledger.regions and not listed:
         _check_account(service, ledger)
     _note(ledger, listed, asked)
+    if not ledger.seen:
+        _check_gateway(service, ledger)
     return listed
+
+
+def _check_gateway(service: Service, ledger: Ledger) -> None:
+    """End the bill for a NAT gateway that another computer has deleted."""
+    span, gateways = ledger.bill.nat_gateway, service.nat_gateways
+    is_listed = span and span.start < time.time() - settle_seconds()
+    if gateways and is_listed and not gateways.addresses(ledger.regions[-1], ledger.tags):
+        with ledger.edit(must_save=False):
+            ledger.bill.close([NAT_GATEWAY], time.time())
 
 
 def _check_account(service: Service, ledger: Ledger) -> None:

@@ -12,7 +12,7 @@ from ...plan.shell import Placeholder
 from ...spec.rental import Rental
 from ..base import ClientLine, Preview
 from ..billing import HOLD_SECONDS, Bill
-from . import limits, offers, requirements, volumes
+from . import limits, nat, offers, requirements, volumes
 from .ledger import Ledger, MachineTemplate
 from .requirements import Candidates
 from .service import Image, InstanceType, Offer, Service
@@ -22,7 +22,12 @@ _SHORT_JOB_SECONDS = 3600  # A sign-in lasts for hours, so it seldom ends within
 
 
 def offline(
-    service: Service, job: str, rental: Rental, indexes: Sequence[int], ledger: Ledger | None
+    service: Service,
+    job: str,
+    rental: Rental,
+    indexes: Sequence[int],
+    ledger: Ledger | None,
+    has_controller: bool = False,
 ) -> Preview:
     """Preview with no credentials or network. With a `ledger`, for more machines of that job."""
     notes: list[str] = []
@@ -39,10 +44,11 @@ def offline(
     ends = round(time.time() + rental.max_time) if rental.max_time else None
     deadline = ledger.deadline or ends
     order = requirements.order(service, ledger, template, offer, indexes, deadline, None)
-    requests = [{"region": region, **request} for request in service.preview_requests(order)]
+    first, nat_notes = ([], []) if ledger.seen else nat.dry_run(service, order, has_controller)
+    requests = [{"region": region, **step} for step in [*first, *service.preview_requests(order)]]
     requests += volumes.preview_requests(service, region, ledger.owner, rental)
     what = f"{len(indexes)} x {offer.label}{_extras(service, template)}"
-    notes = [f"{what}. A real run shows the price, and asks.", *notes]
+    notes = [f"{what}. A real run shows the price, and asks.", *nat_notes, *notes]
     if template.activate:
         notes.append(f"Each shell starts with: {template.activate}")
     notes += _limits(service, rental, None, "")

@@ -11,8 +11,8 @@ from ...errors import CloudError, JobError, LimitReached, NoCapacity
 from ...formatting import count_text, duration_text
 from ...spec.rental import Rental
 from ..base import Observer
-from ..billing import price_or
-from . import cleanup, limits, release_marker, requirements, timing
+from ..billing import NAT_GATEWAY, price_or
+from . import cleanup, limits, nat, release_marker, requirements, timing
 from .access import Keys
 from .boot import BootWaiter
 from .ledger import Ledger, MachineTemplate, Pending
@@ -116,6 +116,8 @@ class Renting:
         service, ledger, rental = self._service, self._ledger, template.rental
         self._observer.check()
         self._check_not_released()
+        if rental.nat_gateway:
+            nat.ensure(service, ledger, template, offer, indexes, self._observer)
         with ledger.edit():
             if not ledger.bill.spans:  # Waiting for capacity uses up none of the time.
                 ledger.deadline = None
@@ -201,10 +203,11 @@ class Renting:
             ledger.pending = None
 
     def _check_not_released(self) -> None:
-        """Look for a release marker, which only a job that had earlier machines can have missed."""
+        """Look for a release marker, which only a job that has been billing can have missed."""
         ledger = self._ledger
         new = ledger.pending.ids if ledger.pending else []
-        if any(span.instance not in new for span in ledger.bill.spans):
+        had_gateway = any(span.instance == NAT_GATEWAY for span in ledger.bill.extras)
+        if had_gateway or any(span.instance not in new for span in ledger.bill.spans):
             release_marker.check(self._service, ledger)
 
     def _send(self, pending: Pending, is_first: bool) -> list[str]:

@@ -191,7 +191,7 @@ def order(
         rental=template.rental,
         fabric=template.fabric,
         is_cluster=template.is_cluster or len(indexes) > 1,
-        user_data=user_data.cloud_config(secrets, settings),
+        user_data=user_data.cloud_config(secrets, settings, ledger.is_controller),
         public_key=secrets.login if secrets else "<the job's public key>",
         tags={**template.rental.tags, **ledger.instance_tags(indexes, token)},
         token=token,

@@ -268,6 +268,43 @@ class Storage(Protocol):
     def delete_file_system(self, id: str) -> None: ...
 
 
+@dataclass(frozen=True)
+class NatPrices:
+    """What a NAT gateway costs. A price of None is unknown."""
+
+    hour: float | None
+    gigabyte: float | None
+
+
+class NatGateways(Protocol):
+    """Private subnets behind a NAT gateway, on a cloud whose public addresses can run out.
+
+    `Service.resources` lists their parts, and `Service.delete` deletes them.
+    """
+
+    def needs_addresses(self, order: LaunchRequest) -> bool:
+        """Return whether each machine would take an address from the quota. Asks nothing."""
+
+    def preview_requests(self, order: LaunchRequest) -> list[dict[str, Any]]:
+        """As `Service.preview_requests`, for `make`."""
+
+    def free_addresses(self, region: str) -> int | None:
+        """Return how many the quota leaves, if it can be read."""
+
+    def prices(self, region: str) -> NatPrices: ...
+
+    def addresses(self, region: str, tags: Mapping[str, str]) -> list[Resource]:
+        """Return the gateways' addresses with these tags. Each gateway has one while it bills."""
+
+    def make(
+        self, order: LaunchRequest, before_billing: Callable[[], None], waiting: Callable[[], None]
+    ) -> None:
+        """Find or make the job's gateway, and its subnet in the order's zone. Safe to repeat.
+
+        It returns once they work, and calls `waiting` every few seconds until then.
+        """
+
+
 class Service(Protocol):
     """One provider's API."""
 
@@ -289,6 +326,7 @@ class Service(Protocol):
     # Whether an owner's machines in one region share a security group, and so reach each other.
     has_shared_group: bool
     images: Sequence[ImageEntry]  # Built in. The first is the default.
+    nat_gateways: NatGateways | None
 
     # These need no credentials and no network.
 

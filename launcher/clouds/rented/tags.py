@@ -22,6 +22,10 @@ CONTROLLER = "gpulaunch-controller"  # the name of its job,
 CONTROLLER_ID = "gpulaunch-controller-id"  # its own id,
 SUPERVISES = "gpulaunch-supervises"  # the id of its job,
 LOGIN = "gpulaunch-login"  # and its user and public host key, as in "ubuntu ssh-ed25519 AAAA".
+NAT = "gpulaunch-nat"  # On a job's NAT gateway, and on all that is made for it.
+PUBLIC_SUBNET = "gpulaunch-public-subnet"  # On a private subnet: the public one of its zone.
+
+OF_NAT = {NAT: "1"}
 
 ON_AN_INSTANCE = 7  # The most of these that one has.
 

@@ -27,12 +27,16 @@ WantedBy=multi-user.target
 """
 # An automatic update holds the package lock, which fails a set-up, and may replace the GPU driver.
 _APT = 'APT::Periodic::Enable "0";\nDPkg::Lock::Timeout "600";\n'
+# By default sshd drops some logins once ten are under way. A jump host gets one for each machine.
+_MANY_LOGINS = {"path": "/etc/ssh/sshd_config.d/gpulaunch.conf", "content": "MaxStartups 300\n"}
 _UNKNOWN = Secrets(
     "<the job's public key>", Pair("<a new host key>", "<its public half>"), "<a random key>"
 )
 
 
-def cloud_config(secrets: Secrets | None, settings: Mapping[str, Any]) -> str:
+def cloud_config(
+    secrets: Secrets | None, settings: Mapping[str, Any], is_controller: bool = False
+) -> str:
     """Return the user data, with the watchdog's settings. With no secrets it has placeholders."""
     source = kept_code.read("agent/watchdog.py").encode()
     program = b64encode(gzip.compress(source, mtime=0)).decode() if secrets else "<the watchdog>"
@@ -55,6 +59,7 @@ def cloud_config(secrets: Secrets | None, settings: Mapping[str, Any]) -> str:
             },
             {"path": f"/etc/systemd/system/{SERVICE}", "content": _UNIT},
             {"path": "/etc/apt/apt.conf.d/99gpulaunch", "content": _APT},
+            *([_MANY_LOGINS] if is_controller else []),
         ],
         "runcmd": [["systemctl", "enable", "--now", SERVICE]],  # It reloads the units too.
     }

@@ -197,7 +197,7 @@ def test_the_least_policy_allows_all_that_the_code_does_and_no_more(cli, aws):
     lists = (statement["Action"] for statement in aws.policy["Statement"])
     allowed = {action for some in lists for action in ([some] if isinstance(some, str) else some)}
     assert aws.needed == allowed
-    apart = ("volumes.py", "policies.py")  # Storage and controllers have policies of their own.
+    apart = ("volumes.py", "policies.py", "nat.py")  # These have policies of their own.
     files = (path for path in Path(product.__file__).parent.glob("*.py") if path.name not in apart)
     source = "".join(path.read_text() for path in files)
     assert set(re.findall(r'"((?:ec2|ssm|pricing|servicequotas):\w+)"', source)) <= allowed
