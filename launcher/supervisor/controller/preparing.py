@@ -15,10 +15,13 @@ from ...common.threads import in_background
 from ...errors import GpulaunchError, RunCancelled, Unreachable
 from ...runs import limits
 from ...runs.controller import access, at_boot, login_key, preparation, team_keys
+from ...runs.controller.choice import rental_of
 from ...runs.controller.location import COPYING, PREPARING, RELEASED, RISK, Controller
 from ...runs.journal import Journal
+from ...runs.policy_state import Failure
 from ...runs.record import BILLING, RUNNING, RunRecord
 from ..context import RunContext
+from ..policy import events
 from . import state
 
 _TRIES = 3  # For a connection that is lost.
@@ -87,8 +90,18 @@ class Preparer:
                 if self._is_abandoned.is_set() or ctx.is_ending():
                     return
                 if tries == _TRIES or not isinstance(error, Unreachable):
-                    give_up(ctx.record, ctx.journal, ctx.failure_for(error).message)
+                    self._give_up(ctx.failure_for(error))
                     return
+
+    def _give_up(self, failure: Failure) -> None:
+        """Go on without the controller. A run that needs it as its jump host ends instead."""
+        ctx = self._ctx
+        if not rental_of(ctx.spec).jumps_through_controller:
+            give_up(ctx.record, ctx.journal, failure.message)
+            return
+        why = "It is the only way in to the machines behind the NAT gateway, so the run ends."
+        text = f"the controller cannot take over: {failure.message}\n  {why}"
+        ctx.post(events.Broke(Failure(failure.status, text)))
 
     def _prepare(self) -> None:
         ctx, record = self._ctx, self._ctx.record

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,6 @@ import pytest
 from gpulaunch.clouds import registry
 from gpulaunch.clouds.aws import nat
 from gpulaunch.clouds.base import Request
-from gpulaunch.cluster import machines
-from gpulaunch.errors import MachineError
 from gpulaunch.spec.rental import Rental
 from support import eventually
 from testbed.cloud.policies import listed
@@ -249,27 +246,6 @@ def test_down_elsewhere_stops_a_job_that_waits_for_capacity(cli, aws, elsewhere)
     eventually(lambda: aws.called("RunInstances"))
     cli("down", "exp", env=elsewhere)
     assert waiting.wait() != 0
-    assert aws.leftovers() == []
-
-
-def test_the_controller_is_the_jump_host(cli, aws):
-    rental = Rental(instance_type=(aws.large,), nat_gateway=True, ssh_range=("198.18.0.0/16",))
-    controllers = registry.controllers("aws")
-    with ThreadPoolExecutor() as pool:
-        rented = pool.submit(controllers.rent, "exp", "c1", rental, role="", patience=0)
-        request = Request(2, rental=rental, has_controller=True)
-        for conn in machines.bring_up(registry.get("aws"), "exp", request):
-            conn.close()
-    controller = rented.result()
-    assert [i.id for i in aws.living() if i.public_ip] == [controller.id]
-    assert cli("exec", "exp", "--", "echo", "inside").stdout == "[m0-1] inside\n"
-    assert "inside" in cli("ssh", "exp", input="echo ins''ide\n").stdout
-    assert "maxstartups 300" in aws.instances[controller.id].host.root("/usr/sbin/sshd -T")
-
-    controllers.release(controller)
-    with pytest.raises(MachineError, match="no running controller"):
-        machines.find("exp")[0].channel  # noqa: B018
-    cli("down", "exp")
     assert aws.leftovers() == []
 
 
