@@ -13,7 +13,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .api import Job, get_job, make_job, make_task
+    from .api import Job, get_job, get_run, make_job, make_task
     from .cluster.task import Task
     from .runs.handle import Run
 
@@ -31,6 +31,7 @@ __all__ = [
     "Task",
     "UsageError",
     "get_job",
+    "get_run",
     "make_job",
     "make_task",
 ]

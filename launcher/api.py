@@ -24,6 +24,7 @@ from .errors import UsageError
 from .parallel import on_all
 from .runs import handle, planning
 from .runs.handle import Run
+from .runs.record import latest_run
 from .runs.submit import submit
 from .spec import settings
 from .spec.document import Value
@@ -266,6 +267,16 @@ def get_job(name: str, *, cloud: str | None = None) -> Job:
     """Find a job again, with its shells and their commands as they are."""
     handle.catch_up(check_name(name))
     return Job(machines.require(name, cloud))
+
+
+def get_run(name: str) -> Run:
+    """Find the name's last run: one that this computer has started, or has connected to."""
+    if record := latest_run(check_name(name)):
+        return Run(record)
+    raise UsageError(
+        f"no run of {name} is known on this computer",
+        f"For one that is on a controller, first use: gpulaunch connect {name}",
+    )
 
 
 def _refuse_sync_under_run(conns: Sequence[Connection], remote_dir: AnyPath | None) -> None:

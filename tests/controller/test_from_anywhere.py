@@ -5,15 +5,15 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from controller.away import Away, flag
 
-from gpulaunch import records
+from gpulaunch import get_run, records
 from gpulaunch.clouds import registry
 from gpulaunch.runs.controller.location import Controller
-from gpulaunch.runs.handle import Run
 from supervisor import lockstep
 from supervisor.drill import Drill, on
 from support import eventually, find, write
@@ -49,6 +49,13 @@ class Computer:
 
     def json(self, command, *arguments):
         return json.loads(self(command, "--json", *arguments).stdout)
+
+    def python(self, code):
+        """Returns what it prints, and then its warnings and errors."""
+        command = [sys.executable, "-c", f"import gpulaunch; {code}"]
+        where = {"env": os.environ | self.env, "cwd": self.folder}
+        done = subprocess.run(command, capture_output=True, text=True, **where)
+        return done.stdout + done.stderr
 
     def holds(self, *words):
         """The files here that have any of these words."""
@@ -154,7 +161,7 @@ def test_a_teammate_does_everything_with_their_own_key(bed, drill, cli):
 
 def test_the_python_run_fetches_and_the_next_run_resumes(bed, drill, cli):
     workers, away = start_on_hosts(bed, drill)
-    run = Run(drill.record)
+    run = get_run("job")
     stale = write(run.output / "checkpoints/step-0-0/from-before-the-hand-over")
     assert run.state == "running"
 
@@ -168,8 +175,27 @@ def test_the_python_run_fetches_and_the_next_run_resumes(bed, drill, cli):
     away.training()
     assert "starts at 0\n" not in away.log(0)
     flag(workers, "finish")
-    check_results(Run(drill.record).wait().output, 1)
+    check_results(get_run("job").wait().output, 1)
     assert not away.root.exists()
+
+
+@pytest.mark.parametrize("end", ["wait", "cancel"])
+@pytest.mark.sample("wait")
+def test_the_python_run_works_on_a_computer_that_has_connected(bed, drill, cli, end):
+    workers, away = start_on_hosts(bed, drill)
+    other = Computer(cli, bed, "other")
+    assert "gpulaunch connect job" in other.python("gpulaunch.get_run('job')")
+    other("connect", "job", "--controller", away.host.name)
+    assert other.python("print(gpulaunch.get_run('job').state)") == "running\n"
+    away.backed_up()
+    if end == "wait":
+        flag(workers, "finish")
+
+    said = other.python(f"run = gpulaunch.get_run('job'); run.{end}(); print(run.state)")
+
+    assert said.splitlines()[0] == {"wait": "succeeded", "cancel": "cancelled"}[end], said
+    assert find(other.output / "checkpoints", "shard-0")
+    assert not away.root.exists() and not is_training(workers)
 
 
 @pytest.mark.parametrize("fault", ["unreachable", "gone"])
