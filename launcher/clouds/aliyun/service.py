@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import CloudError, UsageError
 from ...spec.images import ImageEntry
@@ -25,6 +25,7 @@ from ..rented.service import (
     Offer,
     Refusal,
     Resource,
+    Roles,
     step,
     try_action,
 )
@@ -33,9 +34,6 @@ from . import credentials, dry_runs, instances, network, offers, quotas, request
 from .api import Api, flatten, items, tag_list
 from .catalog import IMAGES, TYPES
 from .volumes import AliyunStorage
-
-if TYPE_CHECKING:
-    from ..rented.roles import Roles
 
 _ANY_REGION = "cn-hangzhou"  # For what every region answers alike.
 _LARGEST_ORDER = 100
@@ -128,7 +126,7 @@ class AliyunService:
     def storage(self, region: str) -> AliyunStorage:
         return AliyunStorage(self._api(region))
 
-    def roles(self) -> "Roles":
+    def roles(self) -> Roles:
         from .roles import AliyunRoles
 
         return AliyunRoles(self._api)

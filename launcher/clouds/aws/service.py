@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import CloudError, UsageError
 from ...spec.images import ImageEntry
@@ -25,6 +25,7 @@ from ..rented.service import (
     Offer,
     Refusal,
     Resource,
+    Roles,
     Unanswered,
     step,
     try_action,
@@ -34,9 +35,6 @@ from .api import UNKNOWN_PROFILE, Api, tag_list
 from .catalog import IMAGES, RETIRED, TYPES
 from .requests import Placement
 from .volumes import AwsStorage
-
-if TYPE_CHECKING:
-    from ..rented.roles import Roles
 
 _FIRST_REGION = "us-east-1"  # For questions about the account, when no region is set.
 # Session names that SDKs make up anew for each process, or that name a machine.
@@ -127,7 +125,7 @@ class AwsService:
     def storage(self, region: str) -> AwsStorage:
         return AwsStorage(self._api, region)
 
-    def roles(self) -> "Roles":
+    def roles(self) -> Roles:
         from .roles import AwsRoles
 
         return AwsRoles(self._api, self._home())

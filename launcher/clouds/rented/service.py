@@ -7,7 +7,7 @@ methods may be called from several threads. Making one loads no SDK and needs no
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ...errors import CloudError, UsageError
 from ...formatting import money_text
@@ -15,9 +15,7 @@ from ...spec.images import ImageEntry
 from ...spec.rental import Rental
 from ..base import Observer
 from ..handover import Key
-
-if TYPE_CHECKING:
-    from .roles import Roles
+from .roles import Document, Request, Role
 
 # An instance's states, besides those of a machine: starting, running and stopped.
 STOPPING, GONE = "stopping", "gone"
@@ -305,6 +303,48 @@ class NatGateways(Protocol):
         """
 
 
+class Roles(Protocol):
+    """One cloud's IAM or RAM."""
+
+    # These need no credentials and no network.
+
+    def jobs_policy(self, owner: str) -> Document:
+        """Allow all that a supervisor does, on what has this owner's tag."""
+
+    def pass_policy(self, role: str) -> Document:
+        """Allow launching machines with this role."""
+
+    def lookup_policy(self, role: str) -> Document:
+        """Allow `exists` for this role."""
+
+    def bucket_policy(self, name: str, folder: str, may_write: bool) -> Document:
+        """Allow reading a folder or an archive in a bucket. An empty `folder` is all of it."""
+
+    def shared_fs_policy(self, owner: str) -> Document:
+        """Allow finding or making the owner's shared file system, and its mount targets."""
+
+    def requests(self, role: Role) -> list[Request]:
+        """Return what makes the role, or adds these policies to it. Its others stay."""
+
+    def command(self, request: Request) -> list[str]:
+        """Return the request as a command of the cloud's own CLI."""
+
+    # These only read.
+
+    def exists(self, role: str) -> bool: ...
+
+    def try_renting(self, order: LaunchRequest) -> None:
+        """Raise CloudError unless the cloud's own dry run permits this order. It needs no stock."""
+
+    def try_releasing(self, region: str, instance: str) -> None:
+        """Raise CloudError unless the cloud's own dry run permits terminating this instance."""
+
+    # This changes things.
+
+    def create(self, request: Request) -> bool:
+        """Send a request. Returns False if what it makes exists already."""
+
+
 class Service(Protocol):
     """One provider's API."""
 
@@ -354,7 +394,7 @@ class Service(Protocol):
 
     def storage(self, region: str) -> Storage: ...
 
-    def roles(self) -> "Roles": ...
+    def roles(self) -> Roles: ...
 
     # These only read.
 
