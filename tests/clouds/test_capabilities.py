@@ -17,7 +17,15 @@ from gpulaunch.spec.run import CLOUDS
 ROOT = Path(gpulaunch.__file__).parent
 # The metadata client speaks each cloud's own protocol.
 MAY_KNOW_CLOUDS = ("clouds/", "spec/", "compat/", "common/metadata.py")
-PUBLIC_MODULES = {"account", "base", "billing", "registry", "unlisted_hosts"}
+PUBLIC_MODULES = {
+    "account",
+    "base",
+    "billing",
+    "mirrored_jobs",
+    "registry",
+    "roles",
+    "unlisted_hosts",
+}
 
 
 def leaks(source):

@@ -119,8 +119,8 @@ def _last_run(conn: Connection, controller: Controller) -> tuple[RunRecord, int,
         return records.parse_record(text, kind, f"{file} on {controller.label}")
 
     record = read("run.json", RunRecord)
-    is_paid = registry.capabilities(record.spec.cloud).bills
-    if not (is_name(record.token) and (is_paid or record.spec.cloud == "hosts")):
+    can = registry.capabilities(record.spec.cloud)
+    if not (is_name(record.token) and can.is_remote):
         raise UnreadableRecord(f"the record run.json on {controller.label} is damaged")
     return record, max(numbers), read("controller.json", Controller).id
 

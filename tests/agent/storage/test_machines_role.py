@@ -41,4 +41,7 @@ def test_they_suffice_for_data_and_a_store_and_reach_no_other_folder(cli, s3, pr
     assert "warning" not in run("set", "runs").stderr
     assert "found {'part-0': 2}" in run("set", "runs", "--resume", steps=3).stdout
     assert "cannot read s3://bucket/set2" in run("set2", "runs", "--fresh", status=2).stderr
-    assert [key for key in s3.keys(prefix="") if not key.startswith("runs/")] == ["set/a/0", "set2/0"]
+    assert [key for key in s3.keys(prefix="") if not key.startswith("runs/")] == [
+        "set/a/0",
+        "set2/0",
+    ]
