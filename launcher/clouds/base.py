@@ -23,6 +23,7 @@ class Request:
     count: int | None = None  # None leaves it to the cloud.
     hosts: Sequence[str] = ()  # Lines of a hosts file.
     rental: Rental = field(default_factory=Rental)
+    has_fallback: bool = False  # With no capacity, the same new job is asked for with fewer.
     on_demand_only: bool = False  # The user said so, and a job of spot machines will not do.
     has_controller: bool = False  # One is rented beside the machines.
 

@@ -84,11 +84,6 @@ class Keys:
         for path in (self._folder / f"{instance}.json", self.known_hosts(instance)):
             path.unlink(missing_ok=True)
 
-    def saved(self) -> dict[Path, bytes]:
-        """Return the files of the job's own keys, if it has any yet."""
-        paths = (self.login, self._secrets) if self._secrets.exists() else ()
-        return {path: path.read_bytes() for path in paths}
-
     def known_hosts(self, instance: str) -> Path:
         return self._folder / f"{instance}.known_hosts"
 

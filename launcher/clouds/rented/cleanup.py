@@ -39,15 +39,16 @@ def undo(service: Service, ledger: Ledger, say: Say) -> None:
             ledger.pending = None
 
 
-def close(service: Service, ledger: Ledger, say: Say) -> None:
-    """Remove all that the job has in the cloud, and then its ledger."""
+def close(service: Service, ledger: Ledger, say: Say, *, keep_ledger: bool = False) -> None:
+    """Remove all that the job has in the cloud, and then its ledger and keys."""
     undo(service, ledger, say)
     with _telling_what_is_left(ledger, say):
         listing.refresh(service, ledger)
         _terminate(service, ledger, set(ledger.seen))
         _await_gateway(service, ledger)
         _delete(service, ledger, lambda resource: True)
-    ledger.remove()
+    if not keep_ledger:
+        ledger.remove()
 
 
 def trace(service: Service, ledger: Ledger, pending: Pending, say: Say) -> list[str]:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from ... import state_dir
-from ...common.state_files import write_private
 from ...errors import GpulaunchError, MachineError, NoCapacity, UsageError
 from ...formatting import money_text
 from ...remote.channel import Channel
@@ -140,30 +139,31 @@ class RentedCloud:
         nat.check(service, request)
         found = self._candidates(rental, count)
         _asked.clear()
-        keys = {}
+        bill = Bill(job, job_id, self.name)
         if ledger := self.ledger(job):  # Its machines are gone, but it may have left something.
-            if ledger.job_id == job_id:  # A client that handed the wait over has these keys too.
-                keys = access.Keys(ledger.folder).saved()
-            cleanup.close(service, ledger, observer.say)
+            # A client that has handed the wait over shares this job's keys. It would delete its
+            # own if it saw the job end.
+            is_same = ledger.job_id == job_id
+            cleanup.close(service, ledger, observer.say, keep_ledger=is_same)
+            bill = ledger.bill if is_same else bill
         for region in dict.fromkeys(offer.region for offer in found.offers):
             named = service.instances(region, {tags.OWNER: found.owner, tags.JOB: job})
             if any(instance.state != GONE for instance in named):
                 raise boot.name_taken(service, job, region)
-        bill = Bill(job, job_id, self.name)
         ledger = Ledger(self.name, job, job_id, found.owner, bill, found.account)
         ledger.max_cost = rental.max_cost
         ledger.idle_timeout = rental.idle_timeout
         ledger.save()
-        for path, data in keys.items():
-            write_private(str(path), data)
         controller_links.set_handed_over(self.name, job, False)
         controller_links.join(service, ledger, rental, {offer.region for offer in found.offers})
         try:
             again = partial(requirements.candidates, service, rental, count)
             Renting(service, ledger, observer).rent(range(count), rental, found, again)
             boot.refuse_twin(service, ledger, ledger.regions[-1])
-        except BaseException:
-            if not ledger.pending:  # Else the clean-up has just failed, and the error says so.
+        except BaseException as error:
+            goes_on = request.has_fallback and isinstance(error, NoCapacity)
+            # With a pending request, the clean-up has just failed, and the error says so.
+            if not (ledger.pending or goes_on):
                 self._give_up(ledger, observer)
             raise
         return listing.machines(ledger)

@@ -207,15 +207,17 @@ class Provisioner:
     def _bring_up(self) -> list[Connection]:
         record, journal = self._ctx.record, self._ctx.journal
 
-        def bring_up(count: int) -> list[Connection]:
-            request = replace(machines.request_for(record.spec), count=count)
+        def bring_up(count: int, has_fallback: bool) -> list[Connection]:
+            request = replace(
+                machines.request_for(record.spec), count=count, has_fallback=has_fallback
+            )
             return machines.bring_up(
                 self._cloud, record.name, request, record.token, self._observer, awaits_cuda=False
             )
 
         for wanted, fewer in pairwise([*self._first_counts(), 0]):
             try:
-                conns = bring_up(wanted)
+                conns = bring_up(wanted, has_fallback=bool(fewer))
                 break
             except NoCapacity as error:
                 if not fewer:
