@@ -29,7 +29,7 @@ from ...remote.selection import NO_SYNC_MARK
 from ...spec.run import is_name
 from .. import cancelling
 from ..record import RunFiles, RunRecord
-from . import access, loss, mirrored_logs
+from . import access, loss, mirrored_logs, replicas
 from .access import ControllerGone, ControllerStopped
 from .location import Controller
 
@@ -240,9 +240,7 @@ class Mirror:
         for name in filter(_PASSING_NAME.fullmatch, set(os.listdir(folder)) - texts.keys()):
             (folder / name).unlink(missing_ok=True)
         if "model.json" in texts:
-            model = self._parse(texts, "model.json", Machine)
-            model = replace(model, job=self.record.name, access={})
-            records.write_if_changed(self._files.model, model)
+            replicas.store_model(self.record, self._parse(texts, "model.json", Machine))
 
     def _share_cancel(self, agent: AgentClient, texts: Mapping[str, bytes]) -> None:
         """Give both sides the request to cancel. A save may finish only if both allow it."""

@@ -9,11 +9,12 @@ import json
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ... import records, state_dir
 from ...clouds import mirrored_jobs, registry
-from ...clouds.base import STARTING
+from ...clouds.base import STARTING, Machine
 from ...cluster.connection import Connection
 from ...common.state_files import write_private
 from ...errors import GpulaunchError, MachineError
@@ -30,7 +31,7 @@ def of_job(record: RunRecord) -> dict[str, str]:
     patterns = mirrored_jobs.patterns(record.spec.cloud, record.name)
     paths = [home / path for each in patterns for path in glob.glob(each, root_dir=home)]
     found = {}
-    for path in (*paths, files.deadline, files.restored):
+    for path in (*paths, files.deadline, files.restored, files.model):
         with suppress(FileNotFoundError):
             found[_key(path)] = path.read_text()
     return found
@@ -75,8 +76,15 @@ def store_others(texts: dict[str, bytes], record: RunRecord) -> None:
     for path in (files.deadline, files.restored):
         if text := texts.get(_key(path)):
             write_private(str(path), text)
+    if text := texts.get(_key(files.model)):
+        store_model(record, records.parse_record(text, Machine, f"of {record.name}'s machines"))
     job = {path: text for path, text in texts.items() if not path.startswith("runs/")}
     mirrored_jobs.store(cloud, record.name, record.job_id or record.token, job)
+
+
+def store_model(record: RunRecord, model: Machine) -> None:
+    """Save the machine that replacements are made like, without another computer's way to it."""
+    records.write_if_changed(record.files.model, replace(model, job=record.name, access={}))
 
 
 def release_unreachable(record: RunRecord) -> None:
