@@ -137,6 +137,12 @@ class Controllers:
         of_cloud = self._service.variables(region, ledger.template.rental.role)
         return {"GPULAUNCH_OWNER": ledger.owner, **of_cloud}
 
+    def host_variables(self, owner: str) -> dict[str, str]:
+        """Return the same for a controller on a host, which has credentials of its own."""
+        region = self._service.default_region()
+        of_cloud = self._service.variables(region, role="") if region else {}
+        return {"GPULAUNCH_OWNER": owner, **{name: v for name, v in of_cloud.items() if v}}
+
     def known(self, job: str | None = None, *, online: bool = True) -> list[Machine]:
         """Return the controllers that this computer knows and that exist, of one job or of all."""
         found = []

@@ -206,3 +206,21 @@ def test_a_run_that_ends_first_leaves_nothing_on_its_controller(bed, cli):
     where = ("--hosts", bed.hosts_file([worker]), "--controller", boss.name)
     cli("run", "--name", "job", "--launcher", "none", *where, "--", "true")
     assert (boss.files(), keys_of(worker)) == before
+
+
+@pytest.mark.full
+def test_a_host_of_a_job_from_up_can_be_its_controller_too(bed, drill, cli):
+    head, other = bed.boot(2)
+    before = [(host.files(), keys_of(host)) for host in (head, other)]
+    cli("up", "job", "--hosts", bed.hosts_file())
+    drill.start("--controller", head.name, script=("--every", 10))
+    assert Controller.load(drill.record.files).is_in_charge, drill.said
+    away = Away(head)
+    away.training()
+    away.backed_up()
+    drill.preempt(0, "--no-notice")
+    away.training(1)
+    assert drill.finish()["attempts"] == 2
+    assert len(cli.json("exec", "job", "--", "true")) == 2
+    cli("down", "job")
+    assert [(host.files(), keys_of(host)) for host in (head, other)] == before

@@ -69,7 +69,8 @@ def install(
         variables = controllers.variables(controller.machine)
         files = controllers.files(controller.machine)
     elif registry.capabilities(controller.cloud).provisions:
-        variables = {"GPULAUNCH_OWNER": registry.roles(controller.cloud).owner(rental_of(spec))}
+        owner = registry.roles(controller.cloud).owner(rental_of(spec))
+        variables = registry.controllers(controller.cloud).host_variables(owner)
     for name, data in files.items():
         conn.agent.make_folders([posixpath.dirname(f"{paths.home}/{name}")])
         conn.agent.write(f"{paths.home}/{name}", data, mode=0o600)

@@ -68,6 +68,16 @@ class SimulatedCloud(Service, Catalog, Fleet):
             answer = partial(self._answer, machine=instance)
             instance.metadata.add_service(self.port, answer, variables)
 
+    @contextmanager
+    def reachable_from(self, host):
+        """Give one of the bed's hosts a way to the private addresses, and to the API."""
+        host.root(f"ip address add 172.31.255.250/16 dev {host.interface}")
+        relay = Metadata(self.name)
+        relay.add_service(self.port, partial(self._answer, machine=host), {})
+        relay.serve(host._init)
+        with closing(relay):
+            yield
+
     def add_controller_role(self, owner="", **grants):
         """Do what `gpulaunch init` does, and return the role's name. Keywords are its `Grants`."""
         from gpulaunch.clouds import registry
