@@ -16,6 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from controller.away import Away
 from diagnosis.test_doctor import SMI
 from records import samples
 
@@ -23,13 +24,13 @@ import gpulaunch_training
 from gpulaunch.agent.checkpoints import packing
 from gpulaunch.agent.checkpoints.watcher import listing
 from gpulaunch.clouds.rented import limits
-from gpulaunch.clouds.rented.ledger import Ledger
+from gpulaunch.clouds.rented.ledger import ControllerLedger, Ledger
 from gpulaunch.cluster import machines
 from gpulaunch.common.checkpoints.blob_files import new_id
 from gpulaunch.common.checkpoints.generations import BlobStore
 from gpulaunch.runs.record import latest_run
 from gpulaunch_training.imagenet import shards
-from support import Cli, eventually, tool, write
+from support import Cli, eventually, find, tool, write
 from testbed.storage import S3
 
 TARGET = Path(os.environ["SAMPLES"]).absolute()
@@ -37,6 +38,7 @@ TARGET = Path(os.environ["SAMPLES"]).absolute()
 LEFT_OUT = shutil.ignore_patterns(
     *("key", "*.pem", "*.lock", "lock", "locks", "library", ".gpulaunch-agent", "*known_hosts"),
     *("supervisor.log", "*.cmd", "report.html", "__pycache__", "ssh", "overseer*"),
+    "downloads",
 )
 SECRET = re.compile(
     r'(-----BEGIN.*?END[A-Z ]*-----|(?<="guard": ")\w+|(?<="UserData": ")(\\.|[^"])*)'
@@ -56,7 +58,11 @@ def keep(home, project, tmp_path, monkeypatch):
         for part, folder in (folders or {"home": home, "project": project}).items():
             shutil.copytree(folder, TARGET / name / part, ignore=LEFT_OUT)
         for path in (TARGET / name).rglob("*"):
-            if path.suffix == ".json" or path.name == "journal" or path.parent.name == "bin":
+            if (
+                path.suffix == ".json"
+                or path.name in ("journal", "records")
+                or path.parent.name == "bin"
+            ):
                 text = SECRET.sub("left out", path.read_text())
                 for word, folder in samples.places(home, project).items():
                     text = text.replace(folder, word)
@@ -137,6 +143,22 @@ def keep_tags(sample, cloud, job):
     seen = Ledger.load(cloud, job).seen.values()
     fields = [{key: asdict(one)[key] for key in ("position", "tags")} for one in seen]
     write(sample / "tags.json", json.dumps(fields, indent=2) + "\n")
+
+
+def test_on_a_controller(keep, cli, aws):
+    aws.add_controller_role()
+    where = ("--cloud", "aws", "--instance-type", aws.small, "--output", "results", "--detach")
+    private = ("--notify", "http://127.0.0.1:9/hook", "--secret", "TOKEN")
+    cli("run", "--name", "away", *where, *private, *COUNT, "wait", env={"TOKEN": "no secret"})
+    [own] = ControllerLedger.of_job("aws", "away")
+    [boss] = (aws.instances[name] for name in own.seen)
+    [worker] = (each for each in aws.living() if each is not boss)
+    [replica] = eventually(lambda: list(find(worker.host.home, "records")))
+    cli("status", "away")
+    write(TARGET / "controller/records", replica.read_text())
+    write(TARGET / "controller/tags.json", json.dumps(boss.tags, indent=2) + "\n")
+    keep("controller")
+    keep("controller", {"there": Away(boss.host).root.with_name("away") / "home"})
 
 
 def test_a_bucket(keep, cli, bed, tmp_path, monkeypatch):
