@@ -31,7 +31,8 @@ def cold_start() -> float:
 def preempted_run(name: str, spares: int) -> list[Step]:
     """Train on two machines, take each away in turn, and return the steps."""
     marks = Path("..", name).absolute()
-    options = ["--name", name, "--machines", 2, "--spares", spares, "--setup", "sleep 15"]
+    setup = f"test ! -e {marks} || sleep 15"  # Before the first step it would only waste time.
+    options = ["--name", name, "--machines", 2, "--spares", spares, "--setup", setup]
     together(["gpulaunch", "run", *options, "--detach", "--", "train.py", marks])
 
     def take_a_machine(attempt: int) -> None:
