@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-import tempfile
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,8 +27,16 @@ def folder(*parts: str) -> Path:
     return path
 
 
+def run_numbers(name: str) -> list[int]:
+    """Return the numbers of a name's runs, oldest first."""
+    paths = (home() / "runs" / name).glob("*/run.json")
+    return sorted(int(p.parent.name) for p in paths if re.fullmatch("[0-9]+", p.parent.name))
+
+
 def check_writable() -> None:
     """Raise OSError if `home()` is full or read-only. One that does not exist is not made."""
+    import tempfile
+
     if not home().exists():
         return
     try:

@@ -13,13 +13,11 @@ from ..clouds.base import Preview
 from ..cluster import machines
 from ..errors import UsageError
 from ..plan import needs
-from ..runs import handle, planning, worst_case
-from ..runs.submit import submit
+from ..runs import planning, worst_case
 from ..spec import recipes
 from ..spec.run import RunSpec, check_name
 from ..spec.settings import Settings
 from . import console
-from .attach import await_hand_over, follow_run, report_detached
 from .views.dry_run import plan_text, short_plan_text
 
 _NO_CLOUD = (
@@ -59,6 +57,8 @@ def choose_cloud(name: str, settings: Settings, online: bool = True) -> list[str
     """Put the job's cloud in `settings`. Returns what to tell the user of that."""
     named = settings.get("cloud")
     if online:  # A controller may have released the job.
+        from ..runs import handle
+
         handle.catch_up(check_name(name))
     settings["cloud"] = cloud = machines.cloud_of(name, named, online=online)
     notes = [_NO_CLOUD] if not named and cloud == registry.DEFAULT else []
@@ -88,6 +88,8 @@ def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
             text = short_plan_text if sys.stdout.isatty() else plan_text
             print(text(plan, [*opening, *no_torch]), end="")
         return
+    from ..runs.submit import submit  # These would take a tenth of a dry run's time.
+    from .attach import await_hand_over, follow_run, report_detached
 
     shown: list[str] = []  # The warnings that came with the question.
 

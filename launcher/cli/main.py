@@ -104,11 +104,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    if sys.argv[1:2] == ["python"]:  # A user's script may leave files for the collector to close.
+        sys.exit(_run())
+    gc.set_threshold(50_000)  # Imports make about as many objects, and no garbage.
     status = _run()
-    # Python's last collection takes a quarter of a cloud command's time. Only a user's script
-    # needs it, since it may have left its files for the collector to close.
-    if sys.argv[1:2] != ["python"]:
-        gc.freeze()
+    gc.freeze()  # Python's last collection takes a quarter of a cloud command's time.
     sys.exit(status)
 
 

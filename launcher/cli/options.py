@@ -13,7 +13,6 @@ from ..cluster import machines
 from ..cluster.connection import Connection
 from ..errors import UsageError
 from ..formatting import machines_text
-from ..runs.record import run_names
 from ..spec import kinds, table
 from ..spec.document import Value
 from ..spec.settings import SYNONYMS, TABLE
@@ -112,6 +111,8 @@ machine = click.option("--machine", type=int, metavar="I", help="Only this machi
 
 def job_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     """Complete a job's name in the shell."""
+    from ..runs.record import run_names
+
     known = {*machines.every_job(online=False), *run_names()}
     return sorted(name for name in known if name.startswith(start))
 

@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..plan.facts import Facts
 from ..plan.shell import Placeholder
-from ..remote.channel import Channel
-from ..remote.openssh import OpenSsh
 from ..spec.rental import Rental
 from .billing import Bill, Limits
 from .capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from ..remote.channel import Channel
+    from ..remote.openssh import OpenSsh
 
 STARTING, RUNNING, STOPPED = "starting", "running", "stopped"
 
@@ -209,10 +211,10 @@ class Cloud(Protocol):
     def renumber(self, machine: Machine, index: int) -> Machine:
         """Give it an index that is free. Its files stay where they are."""
 
-    def connect(self, machine: Machine) -> Channel:
+    def connect(self, machine: Machine) -> "Channel":
         """Start the agent. Raises MachineError if the machine is stopped or gone."""
 
-    def ssh(self, machine: Machine) -> OpenSsh | None:
+    def ssh(self, machine: Machine) -> "OpenSsh | None":
         """Return how a person logs in. None if the machine is this computer."""
 
     def start_cost(self, machines: Sequence[Machine]) -> list[str]:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import state_dir
 from ..agent.exec import processes, runner
@@ -25,12 +26,12 @@ from ..errors import NoCapacity, UsageError
 from ..formatting import size_text
 from ..plan.facts import Facts
 from ..plan.needs import missing_modules, missing_programs
-from ..remote.channel import Channel
-from ..remote.login import explain_exit
-from ..remote.stream import STARTER, ProcessStream
 from . import computer
 from .base import RUNNING, STOPPED, Machine, Needs, Observer, Preview, Request
 from .inventory import InventoryCloud, later_name
+
+if TYPE_CHECKING:
+    from ..remote.channel import Channel
 
 # A rented machine would have none of the user's variables, and a local run should show that. These
 # few describe the computer rather than the job.
@@ -134,7 +135,11 @@ class LocalCloud(InventoryCloud):
             runner.kill(agent_dir, os.listdir(agent_dir.runners))
         self._release(machine)
 
-    def connect(self, machine: Machine) -> Channel:
+    def connect(self, machine: Machine) -> "Channel":
+        from ..remote.channel import Channel  # Slow to import, and a dry run does not need them.
+        from ..remote.login import explain_exit
+        from ..remote.stream import STARTER, ProcessStream
+
         self._inventory.require_running(machine)
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         env |= {

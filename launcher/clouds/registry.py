@@ -126,6 +126,11 @@ def every(job: str = "") -> list[Cloud]:
     return [*(get(name) for name in CAPABILITIES if name not in ACCOUNTS), *begun(job)]
 
 
+def knowing(job: str) -> list[Cloud]:
+    """Return the clouds on which this job has a folder. No other is imported."""
+    return [*unrented(job), *begun(job)]
+
+
 def unrented(job: str) -> list["InventoryCloud"]:
     """Return the clouds that need no asking, and on which this job has a folder."""
     names = [name for name in CAPABILITIES if name not in ACCOUNTS]

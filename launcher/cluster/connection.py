@@ -1,18 +1,22 @@
 """A machine together with the connection to it."""
 
+from __future__ import annotations
+
 import os
 import posixpath
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..clouds.base import Cloud, Machine
 from ..errors import MachineError, Unreachable
-from ..remote.channel import Channel
 from ..remote.client import AgentClient
 from ..timeouts import reconnect_seconds
+
+if TYPE_CHECKING:
+    from ..remote.channel import Channel
 
 T = TypeVar("T")
 

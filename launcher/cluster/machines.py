@@ -26,7 +26,7 @@ def find(name: str, cloud: str | None = None, *, online: bool = True) -> list[Co
     Unless `online`, no cloud is asked, and rented machines are as they were last seen.
     """
     check_name(name)
-    for provider in [registry.get(cloud)] if cloud else registry.every(name):
+    for provider in [registry.get(cloud)] if cloud else registry.knowing(name):
         if machines := provider.machines(name, online=online):
             return [Connection(provider, machine) for machine in machines]
     return []

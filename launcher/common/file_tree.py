@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import shutil
 import stat
@@ -159,6 +158,8 @@ def partial_name(path: str, token: str) -> str:
 
 def digest(path: str) -> str:
     """Return a file's SHA-256."""
+    import hashlib  # Slow to import, and seldom needed.
+
     total = hashlib.sha256()
     with open(path, "rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):

@@ -5,7 +5,6 @@ A machine that cannot reach the source asks the client for the file, through tho
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import shutil
@@ -14,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from . import file_tree
 from .errors import OperationError
 
 SOURCES = {
@@ -74,15 +74,15 @@ def download(name: str, source: str, platform: str, path: str, seconds: float) -
     needs_checksum = name == "uv" or source == SOURCES[name]
     digests = given.split(",") if given else _published(url, path, until, needs_checksum)
     if os.path.exists(path):
-        if _sha256(path) in digests:
+        if file_tree.digest(path) in digests:
             return True
         if digests:
             _resume(url, path, until)
-            if _sha256(path) in digests:
+            if file_tree.digest(path) in digests:
                 return True
         os.remove(path)
     _fetch(url, path, until)
-    if digests and (found := _sha256(path)) not in digests:
+    if digests and (found := file_tree.digest(path)) not in digests:
         os.remove(path)
         raise WrongChecksum(f"its SHA-256 is {found}, not {' or '.join(digests)}")
     return bool(digests)
@@ -133,8 +133,3 @@ def _fetch(url: str, path: str, until: float) -> None:
         shutil.copyfile(unquote(urlsplit(url).path), path)
     except FileNotFoundError:
         raise OperationError(f"there is no {url}", is_input=True) from None
-
-
-def _sha256(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.sha256(file.read()).hexdigest()

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from ..errors import UsageError
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# zsh, which a command may be pasted into, expands a word that starts with "=".
+_ZSH_EXPANDS = re.compile(r"=[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,15 @@ def variable(name: str) -> str:
 
 def readable(word: str) -> str:
     """Show a word to people and in JSON: `<port>` for a placeholder, `${PATH}` for a variable."""
+    if "\0" not in word:
+        return word
     return re.sub("\0(.*?)\0", lambda m: f"<{m[1]}>" if m[1].islower() else f"${{{m[1]}}}", word)
 
 
 def quote(word: str) -> str:
     parts = word.split("\0")
     if len(parts) == 1:
-        # zsh, which a command may be pasted into, expands a word that starts with "=".
-        return f"'{word}'" if re.fullmatch(r"=[\w.-]*", word) else shlex.quote(word)
+        return f"'{word}'" if _ZSH_EXPANDS.fullmatch(word) else shlex.quote(word)
     if len(parts) % 2 == 0 or not all(map(_NAME.fullmatch, parts[1::2])):
         raise UsageError(f"{word[:200]!r} holds a NUL character, which no name or argument can")
     # Text and variables' names alternate.

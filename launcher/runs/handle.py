@@ -25,6 +25,7 @@ from ..errors import (
 )
 from ..formatting import machines_text
 from ..records import is_from_later_release
+from ..state_dir import run_numbers
 from . import cancelling
 from .controller import results
 from .controller.following import Follower
@@ -32,7 +33,7 @@ from .controller.location import Controller
 from .controller.mirror import Mirror, in_charge, is_own, lacks_keys
 from .journal import WORKER, Event, Message, Output, Reader, Source
 from .recent import recent_reader
-from .record import RunFiles, RunRecord, all_runs, latest_run, run_numbers
+from .record import RunFiles, RunRecord, all_runs, latest_run
 
 _HEALTHY_SECONDS = 3
 _RESTORE_SECONDS = 10

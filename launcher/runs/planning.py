@@ -26,10 +26,10 @@ from ..remote.selection import RUNS_FOLDER, Selection, select
 from ..spec import command_options, launchers, storage, uv
 from ..spec.command import Command
 from ..spec.run import RunSpec
+from ..state_dir import run_numbers
 from . import buckets, container_image, provenance, spares, worst_case
-from .controller import preparation, price
+from .controller import price
 from .controller.choice import Choice, choose
-from .record import run_numbers
 from .redaction import redacted
 
 
@@ -186,6 +186,8 @@ def check_ready(plan: Plan) -> None:
     spec = plan.spec
     check_secrets(spec)
     if plan.controller.host:
+        from .controller import preparation  # Slow to import, and a dry run does not need it.
+
         preparation.check_host(spec.name, plan.controller.host)
     memory = needs.memory(spec, [len(machine.ranks) for machine in plan.machines])
     # Set-up, the user's variables and an older job's shell can all bring in what is missing here.

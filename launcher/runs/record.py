@@ -1,6 +1,5 @@
 """A run's record, the only ways in which it changes, and the run's files on the client."""
 
-import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from ..common.run_folder import ATTEMPT_SUFFIX
 from ..common.state_files import is_held
 from ..records import stored_as
 from ..spec.run import RunSpec
+from ..state_dir import run_numbers
 from . import deferred
 from .policy_state import Failure, PolicyState
 
@@ -561,12 +561,6 @@ def home_risk(folder: Path) -> Risk | None:
         return None
     text = deferred.problem_text(state_dir.home(), error)
     return Risk(text=text, remedy=HOME_REMEDY, since=time.time())
-
-
-def run_numbers(name: str) -> list[int]:
-    """Return the numbers of a name's runs, oldest first."""
-    paths = (state_dir.home() / "runs" / name).glob("*/run.json")
-    return sorted(int(p.parent.name) for p in paths if re.fullmatch("[0-9]+", p.parent.name))
 
 
 def run_names() -> list[str]:

@@ -11,9 +11,10 @@ from ..cluster.task import log
 from ..common.checkpoints import bucket_layout
 from ..errors import UnreadableRecord, UsageError
 from ..spec.run import RunSpec
+from ..state_dir import run_numbers
 from . import buckets, tolerant
 from .handle import refuse_if_live
-from .record import SUCCEEDED, RunFiles, RunRecord, run_numbers
+from .record import SUCCEEDED, RunFiles, RunRecord
 
 
 class _Unfinished(UsageError):

@@ -7,9 +7,7 @@ from ..clouds import registry
 from ..formatting import duration_text, size_text
 from ..spec.rental import Rental
 from ..spec.run import RunSpec
-from . import large_results
 from .controller.choice import Choice
-from .policy_state import Rules
 
 
 def lines(spec: RunSpec, is_new_job: bool) -> list[str]:
@@ -44,6 +42,9 @@ def _terms(spec: RunSpec, is_new_job: bool) -> tuple[Rental, bool]:
 
 
 def _billing(spec: RunSpec, rental: Rental) -> list[str]:
+    from . import large_results  # Slow to import, and needed only on a paid cloud.
+    from .policy_state import Rules
+
     hang = "A run that hangs is not idle, and there is no --hang-timeout."
     if spec.hang_timeout and _has_controller(spec):
         hang = "A run that hangs is not idle, and bills until --hang-timeout."

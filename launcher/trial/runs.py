@@ -12,8 +12,9 @@ from ..formatting import duration_text
 from ..runs import planning
 from ..runs.handle import raise_for
 from ..runs.journal import Message, Reader
-from ..runs.record import RunFiles, RunRecord, run_numbers
+from ..runs.record import RunFiles, RunRecord
 from ..runs.submit import submit
+from ..state_dir import run_numbers
 from .script import PAYLOAD, RESTORED
 from .terms import MACHINES, SCRIPT, Terms
 

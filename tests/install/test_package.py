@@ -17,14 +17,15 @@ from gpulaunch import records
 from support import tool, write
 
 HEAVY = {"torch", "numpy", "paramiko", "cryptography", "rich"}
+FOR_REAL_RUNS = {"http.client", "gpulaunch.runs.record", "gpulaunch.remote.channel"}
 
 
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
         (["--help"], HEAVY | {"yaml"}),
-        (["run", "--dry-run", "--", "train.py"], HEAVY | {"http.client"}),
-        (["imagenet", "--dry-run"], HEAVY | {"http.client"}),
+        (["run", "--dry-run", "--", "train.py"], HEAVY | FOR_REAL_RUNS),
+        (["imagenet", "--dry-run"], HEAVY | FOR_REAL_RUNS),
     ],
 )
 def test_quick_commands_import_nothing_heavy(project, arguments, unwanted):

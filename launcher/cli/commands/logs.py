@@ -12,8 +12,9 @@ from ...errors import GpulaunchError, MachineError, SupervisorStuck, UnreadableR
 from ...runs import handle, recent, tolerant
 from ...runs.handle import Run
 from ...runs.journal import WORKER, Source
-from ...runs.record import RunFiles, RunRecord, run_numbers
+from ...runs.record import RunFiles, RunRecord
 from ...spec.run import check_name
+from ...state_dir import run_numbers
 from ...timeouts import stuck_seconds
 from .. import console, mirrors, options, still_billing
 from ..attach import follow_run

@@ -9,7 +9,6 @@ from ...common.threads import in_background
 from ...errors import GpulaunchError
 from ...spec.run import RunSpec
 from .choice import CLOUD, Choice, rental_of
-from .preparation import patience
 
 
 def start_preview(spec: RunSpec, choice: Choice, online: bool) -> Callable[[Preview], Preview]:
@@ -31,6 +30,8 @@ def start_preview(spec: RunSpec, choice: Choice, online: bool) -> Callable[[Prev
 
 
 def _preview(spec: RunSpec, online: bool) -> Preview:
+    from .preparation import patience  # Slow to import, and most dry runs do not need it.
+
     controllers = registry.controllers(spec.cloud)
     try:
         return controllers.preview(
