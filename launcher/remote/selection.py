@@ -3,12 +3,12 @@
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 from .. import state_dir
 from ..common import file_tree
@@ -27,6 +27,12 @@ MOST_LEVELS = 100
 
 _NEVER = {".git", "__pycache__", RUNS_FOLDER}
 _SCRIPT_SUFFIXES = (".sh", ".bash")
+
+
+class Skip(Protocol):
+    """Tests a path. A caller that knows whether it leads to a folder spares a look at the disk."""
+
+    def __call__(self, path: str, is_folder: bool | None = None) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,12 @@ def select(folder: Path, limit: int, leave_out: Iterable[Path] = ()) -> Selectio
         raise _too_many(root, paths)
     entries = []
     for path in sorted(set(paths)):
-        with suppress(FileNotFoundError, NotADirectoryError):  # Deleted, but git still lists it.
+        try:
             entry = file_tree.describe(str(root), path)
-            if entry and entry.kind != FOLDER:
-                entries.append(entry)
+        except (FileNotFoundError, NotADirectoryError):  # Deleted, but git still lists it.
+            continue
+        if entry and entry.kind != FOLDER:
+            entries.append(entry)
     selection = Selection(root, tuple(entries), tuple(_warnings(root, entries)))
     if selection.size > limit:
         raise _too_large(selection, limit)
@@ -70,17 +78,17 @@ def git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
     return subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True)
 
 
-def _paths(root: Path, skip: Callable[[str], bool], inside: str = "") -> Iterator[str]:
+def _paths(root: Path, skip: Skip, inside: str = "") -> Iterator[str]:
     listed = _git_list(root / inside)
     if listed is None:
         yield from _walk(root, inside, [], skip)
         return
     for name in listed:
         path = os.path.join(inside, name.rstrip("/"))
-        if skip(path):
+        is_folder = os.path.isdir(full := f"{root}/{path}")
+        if skip(path, is_folder):
             continue
-        full = os.path.join(root, path)
-        if os.path.isdir(full) and not os.path.islink(full):  # A submodule or nested repository.
+        if is_folder and not os.path.islink(full):  # A submodule or nested repository.
             if os.path.exists(os.path.join(full, ".git")):
                 yield from _paths(root, skip, path)
         else:
@@ -107,17 +115,19 @@ def _git_list(folder: Path) -> list[str] | None:
 
 
 def _walk(
-    root: Path, inside: str, rules: list[tuple[str, ignore.Rules]], skip: Callable[[str], bool]
+    root: Path, inside: str, rules: list[tuple[str, ignore.Rules]], skip: Skip
 ) -> Iterator[str]:
     """Yield the files of a folder outside git, applying each .gitignore as git would."""
     own = ignore.read(root / inside / ".gitignore")
     rules = [(inside, own), *rules] if own else rules
     with os.scandir(root / inside) as listing:
-        children = [
-            (os.path.join(inside, c.name), c.is_dir(follow_symlinks=False)) for c in listing
-        ]
-    for path, is_folder in children:
-        if skip(path) or _is_ignored(f"{path}/" if is_folder else path, rules):
+        children = list(listing)
+    for child in children:
+        path = f"{inside}/{child.name}" if inside else child.name
+        is_folder = child.is_dir(follow_symlinks=False)
+        if skip(path, None if child.is_symlink() else is_folder):
+            continue
+        if _is_ignored(f"{path}/" if is_folder else path, rules):
             continue
         if is_folder:
             yield from _walk(root, path, rules, skip)
@@ -133,7 +143,7 @@ def _is_ignored(path: str, rules: list[tuple[str, ignore.Rules]]) -> bool:
     return False
 
 
-def skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
+def skipper(root: Path, leave_out: Iterable[Path]) -> Skip:
     """Return a test of whether a path is kept from the sync, whatever git says of it."""
     ignored = ignore.read(root / IGNORE_FILE)
     left_out = {os.path.relpath(path.resolve(), root) for path in leave_out}
@@ -143,7 +153,7 @@ def skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
         # Git goes on listing the files of a folder that has since been replaced by a link.
         return bool(folder) and (skip(folder) or os.path.islink(f"{root}/{folder}"))
 
-    def skip(path: str) -> bool:
+    def skip(path: str, is_folder: bool | None = None) -> bool:
         if path.count("/") > MOST_LEVELS:
             if is_shut("/".join(path.split("/")[: MOST_LEVELS + 1])):
                 return True
@@ -154,7 +164,8 @@ def skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
         folder, _, name = path.rpartition("/")
         if is_shut(folder) or name in _NEVER or path in left_out:
             return True
-        is_folder = os.path.isdir(full := f"{root}/{path}")
+        full = f"{root}/{path}"
+        is_folder = os.path.isdir(full) if is_folder is None else is_folder
         # A virtual environment holds absolute paths, and works only where it was made.
         if is_folder and any(os.path.exists(f"{full}/{m}") for m in (NO_SYNC_MARK, "pyvenv.cfg")):
             return True
@@ -165,7 +176,6 @@ def skipper(root: Path, leave_out: Iterable[Path]) -> Callable[[str], bool]:
 
 def _warnings(root: Path, entries: list[Entry]) -> Iterator[str]:
     for entry in entries:
-        full = os.path.join(root, entry.path)
         if entry.kind == LINK:
             lands = os.path.normpath(os.path.join(os.path.dirname(entry.path), entry.target))
             if os.path.isabs(lands) or lands.split("/")[0] == "..":
@@ -174,7 +184,7 @@ def _warnings(root: Path, entries: list[Entry]) -> Iterator[str]:
                     "the link is sent, and what it leads to is not"
                 )
         elif entry.path.endswith(_SCRIPT_SUFFIXES) or entry.mode & 0o100:
-            with open(full, "rb") as file:
+            with open(root / entry.path, "rb") as file:
                 line = file.readline(4096)
             is_script = line.startswith(b"#!") or entry.path.endswith(_SCRIPT_SUFFIXES)
             if is_script and line.endswith(b"\r\n"):
