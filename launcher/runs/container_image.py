@@ -10,7 +10,6 @@ from ..common import bucket_keys
 from ..common.containers import LOG_IN, PASSWORD_VARIABLE, ImageName
 from ..errors import UsageError
 from ..formatting import size_text
-from ..remote import image_registry
 from ..spec.container import Container
 
 
@@ -18,6 +17,8 @@ def checked(
     wanted: Container, cloud: str, seen: Preview, may_have_role: bool, secrets: Collection[str] = ()
 ) -> Container:
     """Return the container with its image pinned, if the client can ask the image's registry."""
+    from ..remote import image_registry  # Slow to import, and most runs have no container.
+
     name = ImageName.parse(wanted.image)
     login = (wanted.user, os.environ[PASSWORD_VARIABLE]) if wanted.user else None
     # Others may have a login, or an image of that name, of their own. And they cost nothing.
