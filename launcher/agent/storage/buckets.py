@@ -116,7 +116,9 @@ class Bucket:
 
     def mirror_to(self, folder: str, count: Count) -> None:
         """Make a folder on the machine equal to this one."""
-        words = ["sync", self._path(), folder, "--delete-before", *_LISTING, *DOWNLOAD]
+        # To delete first, rclone lists the bucket twice.
+        deleting = ["--delete-before"] if os.path.isdir(folder) and os.listdir(folder) else []
+        words = ["sync", self._path(), folder, *deleting, *_LISTING, *DOWNLOAD]
         # The listing says nothing of a file's own time, so a new version is told by the server's.
         self._download(words, count)
 
