@@ -51,6 +51,17 @@ def together(members: Sequence[K], action: Callable[[K], object]) -> None:
         raise next(iter(errors.values()))
 
 
+def at_once(*actions: Callable[[], T]) -> list[T]:
+    """Do things that do not depend on each other, so that their requests share round trips.
+
+    Waits for all, then returns their results, or raises the exception of the first that has one.
+    """
+    results, errors = _run_all(actions, lambda action: action())
+    if errors:
+        raise errors[min(errors)]
+    return [results[position] for position in range(len(actions))]
+
+
 def on_live(
     members: Sequence[L], action: Callable[[L], T], unless: Callable[[], object] | None = None
 ) -> dict[L, T]:

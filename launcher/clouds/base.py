@@ -125,6 +125,8 @@ class Preview:
     placeholders: Sequence[Placeholder] = ()
     cost: Sequence[str] = ()  # The price and the limits, to which the user has to agree.
     disk: int | None = None  # The bytes of the largest disk that any of them may get, if known.
+    # For the environment of a process that soon calls `create`, which then need not ask again.
+    variables: Mapping[str, str] = field(default_factory=dict)
     architectures: Sequence[str] = ()  # Those that they may have, if known, by Docker's names.
     has_nat_gateway: bool = False  # `create` makes one only if the `Rental` then says so.
 

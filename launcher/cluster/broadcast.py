@@ -32,12 +32,12 @@ def broadcast(
     target: Callable[[Connection], str],
     mode: Literal["copy", "update", "mirror"],
     show: Show | None = None,
-    before_changes: Callable[[Mapping[Connection, Spans]], None] = lambda needs: None,
+    save_edits: Callable[[Mapping[Connection, Spans]], None] = lambda needs: None,
 ) -> None:
     """Copy entries of `source` to each machine's `target`.
 
     "update" sends only what differs; "mirror" also deletes what it sent before and is now gone.
-    Unless nothing has changed, `before_changes` is first told which entries each machine will get.
+    If a mirror changes where there may be edits, `save_edits` is first told what each machine gets.
     """
     manifest = None if mode == "copy" else transfer.Manifest(entries, prune=mode == "mirror")
     is_confined = mode == "mirror"
@@ -57,8 +57,8 @@ def broadcast(
     found = on_all(conns, lambda conn: conn.retry(lambda channel: missing(channel, conn)))
     needs = {conn.index: spans for conn, spans in zip(conns, found, strict=True)}
     outdated = [conn for conn in conns if needs[conn.index]]
-    if outdated or (manifest and manifest.is_new):
-        before_changes(dict(zip(conns, found, strict=True)))
+    if manifest and manifest.may_have_edits and (outdated or manifest.is_new):
+        save_edits(dict(zip(conns, found, strict=True)))
     union = _union(found)
     extra = sum(size(spans, _ENTRY_BYTES) for spans in found) - size(union, _ENTRY_BYTES)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..common.protocol.commands import Command
+from ..common.protocol.commands import Command, Script
 from ..errors import CommandError, CommandTimeout, MachineError, UsageError
 from ..lines import OutputBuffer, last_lines, printable
 from ..plan import shell
@@ -74,15 +74,23 @@ def follow(conn: Connection, name: str, sink: Sink, command: Command | None = No
 
 
 def follow_for(
-    conn: Connection, name: str, sink: Sink, command: Command | None, seconds: float
+    conn: Connection,
+    name: str,
+    sink: Sink,
+    command: Command | None,
+    seconds: float,
+    script: Script | None = None,
 ) -> ExitStatus | None:
-    """Follow a command for up to `seconds`. Returns None if it still runs, and leaves it so."""
+    """Follow a command for up to `seconds`. Returns None if it still runs, and leaves it so.
+
+    A `command` is first submitted, and a `script` started.
+    """
     deadline = time.monotonic() + seconds
     offset = 0
     while True:
         timeout = max(0, min(LONG_POLL_SECONDS, deadline - time.monotonic()))
-        reply, data = conn.agent.wait(name, offset, timeout, command)
-        command = None
+        reply, data = conn.agent.wait(name, offset, timeout, command, script)
+        command = script = None
         offset += len(data)
         sink(data)
         if reply["status"]:
@@ -102,6 +110,7 @@ def output_so_far(conn: Connection, name: str) -> bytes:
 
 def run_script(conn: Connection, text: str, window: int = 0) -> tuple[ExitStatus, bytes]:
     """Run a script to its end in a copy of a shell session's state, even if that is busy."""
-    name, output = new_name(), OutputBuffer()
-    conn.agent.spawn(name, text, window)
-    return follow(conn, name, output.extend), bytes(output)
+    script, output = Script(text=text, session=window), OutputBuffer()
+    status = follow_for(conn, new_name(), output.extend, None, math.inf, script)
+    assert status
+    return status, bytes(output)

@@ -105,8 +105,12 @@ class Connection:
 
     def give_up(self, error: MachineError) -> None:
         """Fail all requests, those that wait too."""
-        self.given_up = self.given_up or error
+        self.refuse_requests(error)
         self.close()
+
+    def refuse_requests(self, error: MachineError) -> None:
+        """Fail all new requests. The channel stays open, and its cloud may use it."""
+        self.given_up = self.given_up or error
 
     def rebind(self, machine: Machine) -> None:
         """Take note of the machine's new index or address."""

@@ -34,6 +34,6 @@ class EarlySetup:
 
     def _do(self, machine: Machine) -> Connection:
         conn = Connection(self._cloud, machine)
-        conn.agent.clock()
+        conn.retry(lambda channel: None)  # This connects.
         self._work(conn)
         return conn

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..cluster import commands
 from ..cluster.connection import Connection, new_name
 from ..common.probe import NVIDIA_SMI_SECONDS
+from ..common.protocol.commands import Script
 from ..errors import GpulaunchError
 from ..parallel import on_all
 from ..plan import python, shell
@@ -64,14 +65,10 @@ def examine(
 def run_bounded(conn: Connection, text: str, seconds: float, session: int = 0) -> str:
     """Return what a script prints until it ends, or until it is stopped after `seconds`."""
     name, output = new_name(), bytearray()
-    conn.agent.spawn(name, text, session, sweep=True, tied=True)
-    with ThreadPoolExecutor() as pool:
-        following = pool.submit(commands.follow, conn, name, output.extend)
-        try:
-            following.result(seconds)
-        except TimeoutError:
-            conn.agent.stop(name)
-            output += f"\nit did not end within {seconds:g} s".encode()
+    script = Script(text=text, session=session, sweep=True, tied=True)
+    if not commands.follow_for(conn, name, output.extend, None, seconds, script):
+        conn.agent.stop(name)
+        output += f"\nit did not end within {seconds:g} s".encode()
     return output.decode(errors="replace")
 
 

@@ -35,9 +35,10 @@ if TYPE_CHECKING:
         LogUpdate,
         OperationProgress,
         Outcome,
+        Script,
     )
     from ..common.protocol.containers import ContainerConfig, PullConfig, PulledImage
-    from ..common.protocol.files import Edit, Extent, Piece, Spans
+    from ..common.protocol.files import Edit, Extent, Mirrored, Piece, Spans
     from ..common.protocol.host import Address, CudaStatus, Health, Postmortem, RankStack, SmiOutput
     from ..common.protocol.mirror import Export, ExportRequest
     from ..common.protocol.run import (
@@ -205,9 +206,17 @@ class AgentClient:
 
     @_operation("exec.commands")
     def wait(
-        self, name: str, offset: int, timeout: float, command: Command | None = None
+        self,
+        name: str,
+        offset: int,
+        timeout: float,
+        command: Command | None = None,
+        script: Script | None = None,
     ) -> tuple[CommandProgress, bytes]:
-        """Wait for the end, or for output past `offset`. A `command` is first submitted."""
+        """Wait for the end, or for output past `offset`.
+
+        A `command` is first submitted, and a `script` spawned. A script's output waits for its end.
+        """
 
     @_operation("exec.commands")
     def exit_status(self, name: str) -> CommandStatus | None:
@@ -341,8 +350,8 @@ class AgentClient:
         """Return which of the entries packed in `data` are missing from `root`, or differ."""
 
     @_operation("files.mirror")
-    def mirror(self, root: str, version: str, data: bytes = b"") -> Spans | None:
-        """Return `differences`, remember the list as `version`, and delete what it has dropped.
+    def mirror(self, root: str, version: str, data: bytes = b"") -> Mirrored | None:
+        """Find the `differences`, remember the list as `version`, and delete what it has dropped.
 
         With no `data` the answer is for the remembered list, or None if that is another version.
         A dropped file stays if it was changed on the machine. What lies behind a link that was made
@@ -363,14 +372,14 @@ class AgentClient:
 
     @_operation("files.results")
     def save_baseline(self, root: str, record: str) -> None:
-        """Note what a folder holds in the file `record`."""
+        """Note what a folder holds in the file `record`, unless that exists."""
 
     @_operation("files.results", _entries)
     def changed_since_baseline(self, root: str, record: str) -> list[Entry]:
         """List the results that are new or different since `save_baseline`."""
 
     @_operation("files.results", _entries)
-    def list_results(self, root: str) -> list[Entry]:
+    def list_results(self, root: str, missing_ok: bool = False) -> list[Entry]:
         """List the files and links of a tree, in a form that is whole once the machine is gone."""
 
     @_operation("files.export")

@@ -31,6 +31,7 @@ class Manifest:
         self._text = json.dumps(entries, separators=(",", ":")).encode()
         self._version = hashlib.sha256(self._text).hexdigest() if prune else None
         self.is_new = False  # Some machine had another list, and may have dropped entries of it.
+        self.may_have_edits = False  # Some machine has files that may be its own work.
 
     @cached_property
     def _packed(self) -> bytes:
@@ -43,12 +44,14 @@ class Manifest:
         """
         if not self._version:
             return channel.agent.differences(target, self._packed)
-        spans = channel.agent.mirror(target, self._version)
-        if spans is None:  # The machine has not seen this list.
+        found = channel.agent.mirror(target, self._version)
+        if found is None:  # The machine has not seen this list.
             self.is_new = True
-            spans = channel.agent.mirror(target, self._version, self._packed)
-        assert spans is not None
-        return spans
+            found = channel.agent.mirror(target, self._version, self._packed)
+        assert found is not None
+        if found["may_have_edits"]:
+            self.may_have_edits = True
+        return found["missing"]
 
 
 def read_batches(source: Path, entries: Iterable[Entry]) -> Iterator[tuple[_Batch, bytes]]:

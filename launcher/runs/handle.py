@@ -1,7 +1,7 @@
 """The handle through which any process follows or cancels a run."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import product
 from pathlib import Path, PurePosixPath
@@ -318,7 +318,9 @@ def raise_for(record: RunRecord) -> None:
         raise _ERRORS.get(record.exit_status, GpulaunchError)(record.error or "the run failed")
 
 
-def spawn_supervisor(record: RunRecord, is_first: bool) -> bool:
+def spawn_supervisor(
+    record: RunRecord, is_first: bool, env: Mapping[str, str] | None = None
+) -> bool:
     """Start a supervisor, unless the run has one. It inherits the lock that proves it alive."""
     return spawn_detached(
         "gpulaunch.supervisor",
@@ -327,4 +329,5 @@ def spawn_supervisor(record: RunRecord, is_first: bool) -> bool:
         log=record.files.supervisor_log,
         wait_for_lock=is_first,
         once_locked=record.save if is_first else None,
+        env=env,
     )

@@ -77,5 +77,5 @@ def submit(
         if plan.controller.has_controller:
             Controller(spec.name, spec.cloud, new_name(), plan.controller.host).save(record.files)
         limits.begin(record, plan.is_new_job)
-        spawn_supervisor(record, is_first=True)
+        spawn_supervisor(record, is_first=True, env={**os.environ, **plan.preview.variables})
     return Run(record, on_end)

@@ -83,6 +83,8 @@ class LogFollower:
         self.conn.agent.spawn(
             self.command, script, session, log, self.paths.secrets, sweep=self._is_run
         )
+        if self._is_run:  # An attempt is started once, and has logs of its own.
+            self._offsets = {}
 
     def fetch(self, timeout: float, on_output: OnOutput | None = None, final: bool = False) -> bool:
         """Store what is new. Returns whether more is waiting."""

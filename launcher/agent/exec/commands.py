@@ -13,6 +13,7 @@ from ...common.protocol.commands import (
     CommandProgress,
     CommandStatus,
     LatestCommand,
+    Script,
     ScriptRequest,
     SessionRequest,
 )
@@ -71,14 +72,22 @@ def spawn(
 
 
 def wait(
-    agent_dir: AgentPaths, name: str, offset: int, timeout: float, command: Command | None = None
+    agent_dir: AgentPaths,
+    name: str,
+    offset: int,
+    timeout: float,
+    command: Command | None = None,
+    script: Script | None = None,
 ) -> tuple[CommandProgress, bytes]:
     if command:
         submit(agent_dir, name, command)
+    elif script:
+        spawn(agent_dir, name, **script)
     for count, _ in enumerate(polls(timeout)):
         status = exit_status(agent_dir, name)
         # Output waits a few polls for the status, so that a quick command needs one reply.
-        if status or (count > 10 and os.path.getsize(agent_dir.command(name, "output")) > offset):
+        may_send = count > 10 and not script
+        if status or (may_send and os.path.getsize(agent_dir.command(name, "output")) > offset):
             break
     with open(agent_dir.command(name, "output"), "rb") as file:
         file.seek(offset)

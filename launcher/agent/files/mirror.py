@@ -14,7 +14,7 @@ from typing import Callable, Iterable, Sequence
 
 from ...common import file_tree
 from ...common.file_tree import FILE, FOLDER, Entry
-from ...common.protocol.files import Edit, Spans
+from ...common.protocol.files import Edit, Mirrored, Spans
 from ...common.state_files import load_json, save_json
 from ..paths import AgentPaths
 from . import filesystem
@@ -28,13 +28,14 @@ def differences(agent_dir: AgentPaths, root: str, data: bytes) -> Spans:
     return _spans(number for number, entry in enumerate(entries) if not _holds(root, entry))
 
 
-def mirror(agent_dir: AgentPaths, root: str, version: str, data: bytes = b"") -> Spans | None:
+def mirror(agent_dir: AgentPaths, root: str, version: str, data: bytes = b"") -> Mirrored | None:
     last = load_json(agent_dir.manifest(root)) or {"version": None, "entries": []}
     if not data and last["version"] != version:
         return None
     entries = json.loads(zlib.decompress(data)) if data else last["entries"]
     wanted = list(map(Entry._make, entries))
     os.makedirs(root, exist_ok=True)
+    dropped = last.get("dropped")
     if data:
         before = list(map(Entry._make, [*last["entries"], *last.get("outdated", ())]))
         outdated, dropped = _prune(root, before, wanted)
@@ -50,7 +51,8 @@ def mirror(agent_dir: AgentPaths, root: str, version: str, data: bytes = b"") ->
     for folder in {os.path.dirname(wanted[number].path) for number in missing}:
         pattern = file_tree.partial_name(glob.escape(os.path.join(root, folder, "")), "*")
         filesystem.remove(agent_dir, glob.glob(pattern))
-    return _spans(missing)
+    is_in_the_way = (os.path.lexists(file_tree.join(root, wanted[at].path)) for at in missing)
+    return Mirrored(missing=_spans(missing), may_have_edits=bool(dropped) or any(is_in_the_way))
 
 
 def modified_files(agent_dir: AgentPaths, root: str) -> list[str]:

@@ -12,14 +12,17 @@ from ..paths import AgentPaths
 
 
 def save_baseline(agent_dir: AgentPaths, root: str, record: str) -> None:
-    save_json(record, {entry.path: entry.version for entry in _working_files(root)})
+    if not os.path.exists(record):
+        save_json(record, {entry.path: entry.version for entry in _working_files(root)})
 
 
 def changed_since_baseline(agent_dir: AgentPaths, root: str, record: str) -> list[Entry]:
     return file_tree.bounded(_portable(agent_dir, root, _changed(root, record)), root)
 
 
-def list_results(agent_dir: AgentPaths, root: str) -> list[Entry]:
+def list_results(agent_dir: AgentPaths, root: str, missing_ok: bool = False) -> list[Entry]:
+    if missing_ok and not os.path.exists(root):
+        return []
     return file_tree.bounded(_portable(agent_dir, root, _files(root)), root)
 
 

@@ -5,14 +5,15 @@ processes that it started.
 """
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from weakref import WeakValueDictionary
 
 from ... import state_dir
 from ...errors import MachineError, NoCapacity, Unreachable
 from ...formatting import count_text
 from ...plan.facts import Facts
 from ...plan.shell import Placeholder, variable
-from ...remote.channel import Channel
+from ...remote.channel import HEARTBEAT_SECONDS, Channel
 from ...remote.openssh import OpenSsh
 from ...spec.hosts import Host
 from ..base import STOPPED, Machine, Needs, Observer, Preview, Request
@@ -30,6 +31,9 @@ def remove():
     return not os.path.exists({folder!r})
 """
 
+# The last channel that was opened to each machine, by the machine's id.
+_channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
+
 
 class HostsCloud(InventoryCloud):
     """Machines that are lines of a hosts file."""
@@ -42,9 +46,8 @@ class HostsCloud(InventoryCloud):
         listed = occupancy.choose_answering(request, dead) if online else occupancy.choose(request)
         notes = occupancy.notes(listed, dead)
         if online:
-            return Preview(
-                [m.facts for m in survey.describe(job, "", request, listed)], notes=notes
-            )
+            found = [machine.facts for machine in survey.describe(job, "", request, listed)]
+            return Preview(found, notes=notes, variables=survey.as_variables(listed))
         placeholders = [
             Placeholder("interface", "eth0", "the interface that holds the machine's address"),
             Placeholder("network", "10.0.0.0/8", "the subnet of that address"),
@@ -124,7 +127,8 @@ class HostsCloud(InventoryCloud):
 
     def connect(self, machine: Machine) -> Channel:
         self._inventory.require_running(machine)
-        return self._connect(machine)
+        channel = _channels[machine.id] = self._connect(machine)
+        return channel
 
     def ssh(self, machine: Machine) -> OpenSsh:
         return OpenSsh(**machine.access["ssh"])
@@ -138,8 +142,7 @@ class HostsCloud(InventoryCloud):
     def _release(self, machine: Machine) -> None:
         if self._inventory.state(machine):
             try:
-                with closing(self._connect(machine)) as channel:
-                    channel.agent.wipe()
+                self._wipe(machine)
             except MachineError as error:
                 if isinstance(error, Unreachable) or not self._remove_if_unused(machine):
                     raise
@@ -156,6 +159,15 @@ class HostsCloud(InventoryCloud):
         homes = {other.facts.home for other in self.machines(machine.job)}
         # The path has to be the same on every host.
         return f"{homes.pop()}/gpulaunch-logs" if len(homes) == 1 else f"/var/tmp/{machine.job_id}"
+
+    def _wipe(self, machine: Machine) -> None:
+        """Use a channel that is in good order, since a new one takes three round trips."""
+        known = _channels.get(machine.id)
+        if known and known.is_open and known.silent_seconds < 1.5 * HEARTBEAT_SECONDS:
+            with suppress(MachineError), closing(known):
+                return known.agent.wipe()
+        with closing(self._connect(machine)) as channel:
+            channel.agent.wipe()
 
     def _remove_if_unused(self, machine: Machine) -> bool:
         """For a host on which the agent cannot be stored, and so never started anything."""

@@ -123,12 +123,16 @@ def describe(
 _Answer = tuple[OpenSsh, dict[str, Any]]
 _answers: dict[tuple[Host, Path], tuple[float, _Answer]] = {}
 _FRESH_SECONDS = 5  # One command may plan twice and then create; it need ask only once.
+_ANSWERS_VARIABLE = "GPULAUNCH_HOST_ANSWERS"
+_MOST_VARIABLE_BYTES = 50_000  # Well within what systems allow a process's environment.
 
 
 def ask_all(listed: Sequence[Listed]) -> list[_Answer]:
     """Answers age from when the last has come, or a long list would be asked all over again."""
     home = state_dir.home()
     began = time.monotonic()
+    for line, until, ssh, report in json.loads(os.environ.get(_ANSWERS_VARIABLE, "[]")):
+        _answers.setdefault((hosts_file.parse(line), home), (until, (OpenSsh(**ssh), report)))
     known = {
         item.host: kept[1]
         for item in listed
@@ -139,6 +143,14 @@ def ask_all(listed: Sequence[Listed]) -> list[_Answer]:
         if item.host not in known:
             _answers[item.host, home] = (time.monotonic() + _FRESH_SECONDS, answer)
     return answers
+
+
+def as_variables(listed: Sequence[Listed]) -> dict[str, str]:
+    """Return what passes these hosts' answers on to a new process, with the time that they last."""
+    kept = {item.host.line: _answers[item.host, state_dir.home()] for item in listed}
+    rows = [(line, until, asdict(ssh), report) for line, (until, (ssh, report)) in kept.items()]
+    text = json.dumps(rows)
+    return {_ANSWERS_VARIABLE: text} if len(text) <= _MOST_VARIABLE_BYTES else {}
 
 
 def ask(host: Host) -> _Answer:

@@ -18,6 +18,13 @@ class Command(_Text, total=False):
     latest: str | None  # A label, under which it becomes the task's latest command.
 
 
+class Script(_Text, total=False):
+    """A script to start in a copy of a shell session's state: see `spawn`."""
+
+    sweep: bool
+    tied: bool
+
+
 class SessionRequest(TypedDict):
     """The `request` file of a submitted command, which the session's runner reads."""
 

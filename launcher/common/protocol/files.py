@@ -14,6 +14,13 @@ Piece = Tuple[Sequence[Any], int, int]
 Spans = Sequence[Sequence[int]]
 
 
+class Mirrored(TypedDict):
+    """How a mirrored folder differs from the launcher's list."""
+
+    missing: Spans
+    may_have_edits: bool  # If not, `edited_files` would find none.
+
+
 class Edit(TypedDict):
     """A file or link in a mirrored folder that is not as any sync left it."""
 

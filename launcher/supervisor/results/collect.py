@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ...cluster.connection import Connection
@@ -15,7 +16,7 @@ from ...common.file_tree import FILE, FOLDER, UNREADABLE, Entry
 from ...common.run_folder import COMMIT_FILE
 from ...errors import JobError
 from ...formatting import count_text, size_text
-from ...parallel import on_all
+from ...parallel import at_once, on_all
 from ...plan.facts import RunPaths
 from ...remote import transfer
 from ...runs import large_results
@@ -172,7 +173,10 @@ def _items(record: RunRecord, conn: Connection, matched: set[str], is_active: bo
     roots = [(paths.outputs, "outputs")]
     if is_active:
         roots.insert(0, (paths.checkpoints, "checkpoints"))
-    roots = [(root, top) for root, top in roots if conn.agent.file_kinds([root])[0]]
+    *listings, changed = at_once(
+        *(partial(conn.agent.list_results, root, missing_ok=True) for root, _ in roots),
+        lambda: conn.agent.changed_since_baseline(directory, paths.baseline),
+    )
     for pattern in record.spec.collect:
         from_home = pattern == "~" or pattern.startswith("~/")
         start, rest = (conn.facts.home, pattern[2:]) if from_home else (directory, pattern)
@@ -181,14 +185,15 @@ def _items(record: RunRecord, conn: Connection, matched: set[str], is_active: bo
             inside = PurePosixPath(match).is_relative_to(directory)
             name = posixpath.relpath(match, directory) if inside else posixpath.basename(match)
             roots.append((match, posixpath.normpath(f"outputs/{name}")))
+            listings.append(conn.agent.list_results(match))
     items = []
-    for root, top in roots:
-        for entry in conn.agent.list_results(root):
+    for (root, top), listing in zip(roots, listings, strict=True):
+        for entry in listing:
             # A script may have put a file where its output or checkpoint folder was.
             is_replaced = not entry.path and "/" not in top
             wanted = f"outputs/{top}" if is_replaced else file_tree.join(top, entry.path)
             items.append(Item(conn, root, entry, wanted))
-    for entry in conn.agent.changed_since_baseline(directory, paths.baseline):
+    for entry in changed:
         items.append(Item(conn, directory, entry, f"outputs/{entry.path}", is_untracked=True))
     first: dict[str, Item] = {}
     for item in items:
@@ -222,6 +227,8 @@ def _possible_copies(items: Sequence[Item]) -> list[Item]:
 def _take_digests(conn: Connection, items: Sequence[Item]) -> None:
     """Give the machine's items their digests. Should this fail, they count as different."""
     own = [item for item in items if item.conn is conn]
+    if not own:
+        return
     for item, digest in zip(own, conn.agent.digests([item.path for item in own]), strict=True):
         item.digest = digest
 

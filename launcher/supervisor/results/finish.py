@@ -196,7 +196,7 @@ class Finisher:
         if here := [conn for conn in conns if conn not in away]:
             kept = mounts.lasting(here[0])
             for conn in here:  # Or a late request would connect again, and make the folder anew.
-                conn.give_up(MachineError(f"{conn.machine.label} has been released"))
+                conn.refuse_requests(MachineError(f"{conn.machine.label} has been released"))
             machines.release(here)
             if kept:
                 self._ctx.journal.say(kept)

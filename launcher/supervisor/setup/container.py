@@ -27,11 +27,6 @@ def starting(
     run without a container.
     """
     wanted = ctx.record.spec.in_container
-    if not wanted:
-        if any(on_all(conns, lambda conn: conn.agent.leave_container())):
-            ctx.journal.say("This run has no --container, so it uses the machines' own Python.")
-        yield lambda: dict.fromkeys(conns, "")
-        return
     is_over = False
 
     def check() -> None:
@@ -41,9 +36,18 @@ def starting(
 
     with ThreadPoolExecutor(1) as pool:
         try:
-            yield pool.submit(_start, ctx, conns, wanted, check).result
+            if wanted:
+                yield pool.submit(_start, ctx, conns, wanted, check).result
+            else:
+                yield pool.submit(_leave, ctx, conns).result
         finally:
             is_over = True
+
+
+def _leave(ctx: RunContext, conns: Sequence[Connection]) -> dict[Connection, str]:
+    if any(on_all(conns, lambda conn: conn.agent.leave_container())):
+        ctx.journal.say("This run has no --container, so it uses the machines' own Python.")
+    return dict.fromkeys(conns, "")
 
 
 def _start(

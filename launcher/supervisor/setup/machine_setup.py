@@ -15,9 +15,10 @@ from ...cluster.setup import Setup
 from ...common import file_tree, state_files
 from ...common.protocol.run import RunConfig
 from ...common.protocol.storage import SHARED_MOUNT
+from ...common.threads import in_background
 from ...errors import GpulaunchError, UsageError
 from ...formatting import count_text, machines_text, size_text
-from ...parallel import on_all, on_live
+from ...parallel import at_once, on_all, on_live
 from ...plan import build, needs
 from ...plan.container import ROOT
 from ...remote.client import LongOperation
@@ -59,7 +60,11 @@ class MachineSetup:
             elif spec.rental.shared_fs:
                 self._link_shared_folders(conns)
             with container.starting(self._ctx, conns) as await_containers:
-                self._send_code(conns)
+                at_once(
+                    lambda: self._send_code(conns),
+                    lambda: self._send_library(conns),
+                    lambda: self._drop_unused_environments(conns),
+                )
                 source = self.unredacted_spec().data or ""
                 with data.staging(self._ctx, source, conns) as await_data:
                     self._containers |= await_containers()
@@ -122,9 +127,11 @@ class MachineSetup:
             token=ctx.record.token, index=conn.index, address=facts.address, metadata=facts.metadata
         )
         self._liveness.note_daemon(conn, conn.agent.open_run(paths.root, pem, config))
-        limits.send_deadline(ctx.record, conn)
-        conn.agent.make_folders([facts.scratch, ctx.record.directory(conn.machine)])
-        conn.agent.write(paths.secrets, json.dumps(secrets).encode(), mode=0o600)
+        at_once(
+            lambda: limits.send_deadline(ctx.record, conn),
+            lambda: conn.agent.make_folders([facts.scratch, ctx.record.directory(conn.machine)]),
+            lambda: conn.agent.write(paths.secrets, json.dumps(secrets).encode(), mode=0o600),
+        )
 
     def _link_shared_folders(self, conns: Sequence[Connection]) -> None:
         """Make the run's folders on these machines links into the shared file system."""
@@ -146,12 +153,14 @@ class MachineSetup:
         if not ctx.record.attempts:
             ctx.journal.say(f"The run's files go in {shared}, and its checkpoints in {folder}.")
 
-    def _send_code(self, conns: Sequence[Connection]) -> None:
+    def _send_library(self, conns: Sequence[Connection]) -> None:
         package = self._snapshot.library
         library = list(file_tree.scan(str(package)))
         broadcast(
             conns, package, library, lambda c: f"{c.facts.library}/gpulaunch_training", "mirror"
         )
+
+    def _send_code(self, conns: Sequence[Connection]) -> None:
         if selection := self._snapshot.selection():
             ctx = self._ctx
             if ctx.record.attempts:
@@ -171,23 +180,32 @@ class MachineSetup:
         if spec.conda_env or spec.venv:
             label = "the environment's set-up"
             self._set_up(conns, ENVIRONMENT, label, self._scripts.environment)
-        elif any(on_all(conns, self._drop_environment)) and not spec.command.uv:
+        if spec.setup.strip() and not spec.skip_setup:
+            await_data()
+            self._set_up(conns, SETUP, "set-up", self._scripts.setup)
+        if spec.command.uv:  # After the set-up, which may install uv, or a compiler.
+            on_all(conns, self._drop_stale_uv)
+            self._set_up(conns, UV, "uv's set-up", self._scripts.uv)
+
+    def _drop_unused_environments(self, conns: Sequence[Connection]) -> None:
+        """Forget the environments of earlier runs, of the kinds that this run does not have."""
+        spec = self._ctx.spec
+        had_one = not (spec.conda_env or spec.venv) and any(on_all(conns, self._drop_environment))
+        if spec.command.uv:
+            return
+        on_all(conns, self._drop_stale_uv)
+        if had_one:
             self._ctx.journal.say(
                 "The last run on these machines had --venv or --conda-env. This one has "
                 "neither, so it uses the machines' own Python."
             )
-        if spec.setup.strip() and not spec.skip_setup:
-            await_data()
-            self._set_up(conns, SETUP, "set-up", self._scripts.setup)
-        on_all(conns, self._drop_stale_uv)
-        if spec.command.uv:  # After the set-up, which may install uv, or a compiler.
-            self._set_up(conns, UV, "uv's set-up", self._scripts.uv)
 
     def _drop_environment(self, conn: Connection) -> bool:
         """Forget the environment of the machine's last run. Return whether that had one."""
         had_one = conn.agent.file_kinds([conn.facts.activation]) != [None]
-        self._scripts.environment(conn, "").forget()
-        conn.agent.remove([conn.facts.activation])
+        Setup(conn, ENVIRONMENT, "", "").forget()
+        if had_one:
+            conn.agent.remove([conn.facts.activation])
         return had_one
 
     def _drop_stale_uv(self, conn: Connection) -> None:
@@ -245,10 +263,10 @@ class MachineSetup:
         """Look for what the command needs, and note what its folder holds before it starts."""
         record = self._ctx.record
         directory, baseline = record.directory(conn.machine), self._ctx.paths(conn).baseline
-        if conn.agent.file_kinds([baseline]) == [None]:
-            conn.agent.save_baseline(directory, baseline)
         probe = needs.probe(self.unredacted_spec(), conn.facts, directory, record.machines)
+        saving = in_background(conn.agent.save_baseline, directory, baseline)
         status, report = commands.run_script(conn, probe, record.window)
+        saving.result()
         warning = needs.check_report(report.decode(errors="replace"))
         if warning and record.machines > 1:
             self._ctx.journal.warn(f"{conn.machine.label}: {warning}")
