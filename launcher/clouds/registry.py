@@ -128,7 +128,7 @@ def every(job: str = "") -> list[Cloud]:
 
 def knowing(job: str) -> list[Cloud]:
     """Return the clouds on which this job has a folder. No other is imported."""
-    return [*unrented(job), *begun(job)]
+    return cast("list[Cloud]", [*unrented(job), *begun(job)])
 
 
 def unrented(job: str) -> list["InventoryCloud"]:
