@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,11 +11,15 @@ from gpulaunch.agent import tls
 from gpulaunch.agent.checkpoints.coordinator import holders_of
 from gpulaunch.agent.peers import PeerClient
 from gpulaunch.cluster import machines
+from gpulaunch.cluster.commands import ExitStatus
 from gpulaunch.common import metadata
 from gpulaunch.common.checkpoints.generations import BlobStore, ManifestEntry
 from gpulaunch.common.checkpoints.quiescence import FolderStatus, SaveDetector, has_shrunk, is_draft
 from gpulaunch.common.file_tree import FILE, Entry
+from gpulaunch.errors import JobError
 from gpulaunch.remote.certificate import new_pem
+from gpulaunch.runs.journal import WORKER, Source
+from gpulaunch.supervisor.attempt import mpi
 from gpulaunch.supervisor.attempt.hangs import ProgressDetector
 from gpulaunch.supervisor.attempt.workers import training_end
 from gpulaunch.supervisor.checkpoints.replicas import ReplicaIndex
@@ -208,3 +213,10 @@ def test_a_run_daemon_refuses_strangers_and_old_attempts_and_is_started_again_if
     )
     drill.save()
     assert drill.finish()["attempts"] == 2
+
+
+def test_a_rank_that_mpirun_has_killed_has_not_finished_though_its_end_is_known():
+    exits = [WorkerExit(Source(WORKER, 0, n), code, True, 0) for n, code in enumerate((137, 0))]
+    follower = SimpleNamespace(exits=exits, exit_status=ExitStatus(0), last_output=bytes)
+    with pytest.raises(JobError, match="mpirun ended before rank 0 had finished"):
+        mpi.check_ranks_ended([follower], workers=2)

@@ -68,8 +68,9 @@ def check_ranks_ended(followers: Sequence[LogFollower], workers: int) -> None:
     """Raise if mpirun has succeeded though some ranks never finished.
 
     Open MPI 5 may exit 0 after it has lost a daemon and killed the other machines' ranks.
+    One of those may still have recorded its end.
     """
-    ended = {end.source.rank for end in all_exits(followers)}
+    ended = {end.source.rank for end in all_exits(followers) if not end.code or end.was_asked}
     missing = [rank for rank in range(workers) if rank not in ended]
     if missing and followers[0].exit_status == ExitStatus(0):
         message = f"mpirun ended before {ranks_text(missing)} had finished"
