@@ -58,9 +58,9 @@ def torchrun(
 
     # torch.distributed.launch would give --local-rank to the shim; it belongs to the script.
     local_rank = ["--local-rank=${local_rank}"] if is_legacy else []
-    start = python.module("torch.distributed.run")
+    start = python.launcher("torch.distributed.run")
     if is_legacy:
-        start = [*python.module("torch.distributed.launch"), "--use-env"]
+        start = [*python.launcher("torch.distributed.launch"), "--use-env"]
     if command.launcher and command.launcher[0] not in ("torchrun", "python"):
         start = list(command.launcher)  # That of another environment.
         start += ["--use-env"] if command.launcher[-1].endswith(".launch") else []
