@@ -43,6 +43,12 @@ def pull(
             observer.say(f"Pulled {wanted.image} on {machines_text(new)}.")
         return results
 
+    def is_ready(conn: Connection) -> bool:
+        # On a rented machine, a pull also readies the engine and the GPUs' runtime.
+        return not conn.cloud.capabilities.may_sudo and conn.agent.has_image(wanted.pinned)
+
+    if wanted.pinned and all(on_all(conns, is_ready)):  # That is quicker than an empty pull.
+        return wanted
     found = [result["pinned"] for result in pull_on(conns, wanted.full_name)]
     pinned = agree(found[0])
     if others := [conn for conn, own in zip(conns, found, strict=True) if own != pinned]:

@@ -598,6 +598,10 @@ class AgentClient:
 
     # The container.
 
+    @_operation("containers.images")
+    def has_image(self, image: str) -> bool:
+        """Return whether the login user's engine has this image, for the machine's architecture."""
+
     @_long_operation("containers.images")
     def pull_image(self, config: PullConfig) -> LongOperation[PulledImage]:
         """Get an image, unless the machine has it. A rented machine also gets an engine."""

@@ -40,6 +40,13 @@ _MISSING = "manifest unknown|name unknown|not found"
 _OTHER_PLATFORM = "no matching manifest|no match for platform|no image found in"
 
 
+def has_image(agent_dir: AgentPaths, image: str) -> bool:
+    with suppress(OperationError):  # A pull then names the cause.
+        found = engines.find(image, may_sudo=False)[1]
+        return bool(found) and found["Architecture"] == _ARCHITECTURE
+    return False
+
+
 def pull_image(context: OperationContext, config: PullConfig) -> PulledImage:
     agent_dir, image = context.agent_dir, config["image"]
     warnings: list[str] = []
