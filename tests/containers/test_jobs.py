@@ -4,10 +4,12 @@ import json
 import os
 import pty
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import gpulaunch
+from supervisor.test_warm_starts import COMPILES, WAITING
 from support import AWKWARD_ARGUMENTS, write
 from testbed.containers import ADDRESS, TORCH
 
@@ -101,14 +103,24 @@ def test_python_calls_a_function_in_a_podman_container(bed, engines, registry):
 
 
 @pytest.mark.full
-def test_a_notice_loses_no_step(bed, drill, engines, registry):
+def test_a_spare_starts_warm_and_with_the_compile_cache(bed, drill, engines, registry):
     registry.push("train:1")
-    engines.boot(2)
-    drill.start("--hosts", bed.hosts_file(), *IN_IMAGE).training()
-    drill.preempt(1)
-    assert drill.training(1) > 0
-    drill.check_no_step_was_repeated()
+    *_, spare = engines.boot(3)
+    before = spare.files()
+    cache = "import os\ndef cache_dir(): return os.environ['TORCHINDUCTOR_CACHE_DIR']"
+    write("torch/_inductor/codecache.py", cache)
+    write("lockstep.py", COMPILES + Path("lockstep.py").read_text())
+    options = ("--hosts", bed.hosts_file(), "--spares", 1, "--save-time", "1s")
+    drill.start(*options, *IN_IMAGE).training()
+    drill.wait(lambda: "Ready to take over" in drill.said)
+    drill.preempt(0, "--notice", "10m")
+    drill.training(1)
+
+    assert WAITING in drill.said and "Copied torch.compile's cache" in drill.said
+    assert "'small.py'" in drill.log(1)
     drill.finish()
+    drill.check_no_step_was_repeated()
+    assert spare.files() == before and engines.docker(spare, "ps -aq") == ""
 
 
 @pytest.mark.full

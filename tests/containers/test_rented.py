@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from controller import rented
 
 from gpulaunch.common.containers import PASSWORD_VARIABLE, USER_VARIABLE
 from supervisor.drill import instance, on
@@ -40,6 +41,20 @@ def test_a_replacement_gets_an_engine_a_fresh_login_and_the_same_image(
     assert used == f"{logins.name}/train@{digest}" and logins.given == 2
     drill.finish()
     assert not cloud.leftovers()
+
+
+@pytest.mark.full
+def test_a_controller_gives_a_replacement_the_users_login(cli, aws, drill, engines, registry):
+    engines.offer_to(aws)
+    registry.push("train:1")
+    _, away = rented.hand_over(cli, aws, "--spot", "--container", IMAGE, *ON_CLOUD_HOSTS)
+    away.backed_up()
+    aws.reclaim(rented.workers(aws)[0])
+    away.training(1)
+
+    assert engines.docker(rented.workers(aws)[0].host, "ps -q")
+    cli("down", "job", "--yes")
+    assert not aws.living()
 
 
 @pytest.mark.full
