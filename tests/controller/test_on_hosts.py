@@ -180,7 +180,7 @@ def test_a_controller_that_cannot_log_in_leaves_the_run_with_the_laptop(bed, dri
     boss.root(f"ip route add blackhole {worker.address}")
     where = ("--hosts", bed.hosts_file([worker]), "--controller", boss.name)
     said = cli(
-        "run", "--name", "job", "--launcher", "none", "--detach", *where, "lockstep.py"
+        "run", "--name", "job", "--launcher", "none", "--detach", *where, "--", "lockstep.py"
     ).stderr
     assert "the controller cannot reach h1" in said and "has taken over" not in said
     assert (boss.files(), keys_of(worker)) == before
@@ -194,7 +194,7 @@ def test_a_host_that_has_a_run_of_that_name_is_refused(bed, drill, cli, tmp_path
     away = hand_over(drill, [worker], boss)
     where = ("--hosts", bed.hosts_file([worker]), "--controller", boss.name, "--output", "other")
     elsewhere = {"GPULAUNCH_HOME": str(tmp_path / "other-home")}
-    refused = cli("run", "--name", "job", *where, "lockstep.py", env=elsewhere, status=2)
+    refused = cli("run", "--name", "job", *where, "--", "lockstep.py", env=elsewhere, status=2)
     assert "h2 has another run of job" in refused.stderr
     away.training()
 
