@@ -9,7 +9,6 @@ from supervisor.drill import Drill
 from support import eventually, find, write
 
 NAT = ("--cloud", "aws", "--nat-gateway")
-CREATIONS = ("CreateNatGateway", "CreateSubnet", "CreateRouteTable", "CreateVpcEndpoint")
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +74,7 @@ def test_more_machines_than_addresses_run_recover_and_leave_nothing(
 
 
 @pytest.mark.full
-def test_the_controllers_role_can_make_the_network_and_extend_it_to_another_zone(cli, aws):
+def test_one_gateway_serves_a_wait_for_capacity_and_a_move_to_another_zone(cli, aws):
     aws.no_capacity(type=aws.small)
     _, away = hand_over(cli, aws, *small(aws), "--wait-for-capacity", "20m")
     with aws.client_cut_off():
@@ -86,7 +85,7 @@ def test_the_controllers_role_can_make_the_network_and_extend_it_to_another_zone
         aws.no_capacity(zone=old.zone)
         aws.reclaim(old)
         away.training(1)
-    assert set(CREATIONS) <= by_the_controller(aws) and len(aws.addresses) == 1
+    assert len(aws.nat_gateways) == len(aws.addresses) == 1
     assert cli("exec", "job", "--", "echo", "inside").stdout == "inside\n"
     cli("down", "job", "--yes")
     assert aws.leftovers() == []

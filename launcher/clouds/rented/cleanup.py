@@ -40,13 +40,16 @@ def undo(service: Service, ledger: Ledger, say: Say) -> None:
 
 
 def close(service: Service, ledger: Ledger, say: Say, *, keep_ledger: bool = False) -> None:
-    """Remove all that the job has in the cloud, and then its ledger and keys."""
+    """Remove all that the job has in the cloud, and then its ledger and keys.
+
+    A job that keeps its ledger goes on, and so also keeps its NAT gateway, which is slow to make.
+    """
     undo(service, ledger, say)
     with _telling_what_is_left(ledger, say):
         listing.refresh(service, ledger)
         _terminate(service, ledger, set(ledger.seen))
         _await_gateway(service, ledger)
-        _delete(service, ledger, lambda resource: True)
+        _delete(service, ledger, lambda resource: not (keep_ledger and tags.NAT in resource.tags))
     if not keep_ledger:
         ledger.remove()
 

@@ -139,18 +139,19 @@ class RentedCloud:
         nat.check(service, request)
         found = self._candidates(rental, count)
         _asked.clear()
-        bill = Bill(job, job_id, self.name)
+        bill, regions = Bill(job, job_id, self.name), []
         if ledger := self.ledger(job):  # Its machines are gone, but it may have left something.
             # A client that has handed the wait over shares this job's keys. It would delete its
             # own if it saw the job end.
             is_same = ledger.job_id == job_id
             cleanup.close(service, ledger, observer.say, keep_ledger=is_same)
-            bill = ledger.bill if is_same else bill
+            if is_same:
+                bill, regions = ledger.bill, ledger.regions
         for region in dict.fromkeys(offer.region for offer in found.offers):
             named = service.instances(region, {tags.OWNER: found.owner, tags.JOB: job})
             if any(instance.state != GONE for instance in named):
                 raise boot.name_taken(service, job, region)
-        ledger = Ledger(self.name, job, job_id, found.owner, bill, found.account)
+        ledger = Ledger(self.name, job, job_id, found.owner, bill, found.account, regions)
         ledger.max_cost = rental.max_cost
         ledger.idle_timeout = rental.idle_timeout
         ledger.save()

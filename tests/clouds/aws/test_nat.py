@@ -12,7 +12,7 @@ from gpulaunch.clouds import registry
 from gpulaunch.clouds.aws import nat
 from gpulaunch.clouds.base import Request
 from gpulaunch.spec.rental import Rental
-from support import eventually
+from support import eventually, write
 from testbed.cloud.policies import listed
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -42,6 +42,11 @@ def elsewhere(tmp_path):
 
 def gateways(aws):
     return [row for row in aws.nat_gateways.values() if row["State"] in ("pending", "available")]
+
+
+def delete_gateway(aws):
+    aws.client().delete_nat_gateway(NatGatewayId=gateways(aws)[0]["NatGatewayId"])
+    eventually(lambda: not any("gateway" in address for address in aws.addresses.values()))
 
 
 def one_network(aws):
@@ -96,6 +101,15 @@ def test_it_is_offered_with_its_prices_only_when_addresses_are_too_few(aws):
     assert not any(call.changes for call in aws.calls)
 
 
+def test_imagenet_on_sixteen_machines_is_offered_it(cli, aws):
+    aws.add_controller_role()
+    command = ("imagenet", "--cloud", "aws", "--machines", 16, "--data", "remote:/data")
+    question = cli(*command, status=2).stderr
+    assert "has 5 free" in question and "The NAT gateway: $0.25 an hour" in question
+    steps = cli.json(*command, "--dry-run")["requests"]
+    assert [step["action"] for step in steps[: len(STEPS)]] == STEPS
+
+
 def test_what_cannot_work_is_refused_before_anything_is_made(cli, aws):
     def refusal(*arguments, status=2):
         return cli("up", "exp", *arguments, status=status).stderr
@@ -130,8 +144,7 @@ def test_the_life_of_a_gateway_under_the_documented_policy(cli, aws, vpn, elsewh
     assert "still has a NAT gateway" in cli("stop", "exp").stderr
 
     # Someone deletes the gateway. The next machine gets a new one, on the same address.
-    aws.client().delete_nat_gateway(NatGatewayId=gateways(aws)[0]["NatGatewayId"])
-    eventually(lambda: not any("gateway" in address for address in aws.addresses.values()))
+    delete_gateway(aws)
     cli("up", "exp", *OWN_WAY, "--machines", 2)
     one_network(aws)
 
@@ -147,6 +160,26 @@ def test_the_life_of_a_gateway_under_the_documented_policy(cli, aws, vpn, elsewh
     assert aws.leftovers() == []
     eventually(lambda: cli.json("ls") == [])
     assert {action for statement in more for action in listed(statement["Action"])} <= aws.needed
+
+
+def test_the_controllers_role_can_make_mend_and_delete_the_network(cli, aws, vpn):
+    with aws.client_with_role(aws.add_controller_role("alice"), "alice"):
+        cli("up", "exp", *OWN_WAY)
+        delete_gateway(aws)
+        cli("up", "exp", *OWN_WAY, "--machines", 2)
+        one_network(aws)
+        cli("down", "exp")
+    assert {*STEPS, *DELETIONS, "ReplaceRoute"} <= {c.action for c in aws.calls if not c.error}
+    assert aws.leftovers() == []
+
+
+@pytest.mark.full
+def test_asking_for_fewer_machines_keeps_the_gateway_and_giving_up_leaves_nothing(cli, aws):
+    aws.no_capacity(type=aws.small)
+    sizes = ("--instance-type", aws.small, "--machines", "1:3", "--spot")
+    said = cli("run", "--name", "exp", *OWN_WAY, *sizes, "--", write("train.py"), status=3).stderr
+    assert "Asking for 1 machine instead" in said and len(aws.nat_gateways) == 1
+    assert aws.leftovers() == [] and cli.json("ls") == []
 
 
 @pytest.mark.parametrize("remedy", ["up", "down", "down elsewhere", "gc elsewhere"])
