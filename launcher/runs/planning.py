@@ -18,7 +18,7 @@ from ..common.protocol.storage import ARCHIVE_ENDINGS
 from ..errors import GpulaunchError, UsageError
 from ..formatting import size_text
 from ..notify import services
-from ..plan import build, container, needs
+from ..plan import build, container, needs, shell
 from ..plan.build import MachinePlan
 from ..plan.facts import Facts
 from ..plan.shell import Placeholder
@@ -79,7 +79,10 @@ class Plan:
         if not self.spec.container:
             return []
         facts = self.preview.machines[machine.index]
-        config = build.container_config(self.spec, facts, machine.directory)
+        # A plan has its directory as a person reads it, which is not the word in `facts`.
+        is_synced = machine.directory == shell.readable(facts.workdir)
+        directory = facts.workdir if is_synced else machine.directory
+        config = build.container_config(self.spec, facts, directory)
         return container.commands(facts, config)
 
     def as_json(self) -> dict[str, Any]:

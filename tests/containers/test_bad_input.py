@@ -59,6 +59,7 @@ def test_the_dry_run_shows_the_engines_commands_and_no_password(cli):
     on_hosts = cli(*run, "--hosts", "hosts.txt", "--", "train.py", env=login).stdout
     assert "docker pull example.com/a:1" in on_hosts and "hunter2" not in on_hosts
     assert """--gpus '"device=2,3"'""" in on_hosts and "memlock" not in on_hosts
+    assert "Also mounted" not in on_hosts
 
     rented = ("--cloud", "aws", "--instance-type", "p5.48xlarge", "--machines", 2, "--json")
     lines = json.loads(cli(*run, *rented, "--", "train.py").stdout)["container_commands"][1]
