@@ -64,6 +64,7 @@ def test_a_run_recovers_ends_and_reports_with_the_client_gone(cloud, bed, cli, h
     assert hook.events[0] == "started" and hook.events[-1] == "succeeded"
     assert hook.events.count("recovered") == 2
     rented = [each for each in cloud.instances.values() if each is not boss]
+    until_stopped = billed(cloud, [boss])
     hours = (boss.ended_at - min(each.launched_at for each in [boss, *rented])) / 3600
 
     told = repr([(c.params, c.request) for c in cloud.calls])
@@ -83,7 +84,7 @@ def test_a_run_recovers_ends_and_reports_with_the_client_gone(cloud, bed, cli, h
     assert cloud.leftovers() == [] and other.json("ls") == []
     assert other.holds(CANARY, TOKEN, "PRIVATE KEY") == []
     cost, own = run["receipt"]["cost"], run["receipt"]["extras"]["controller"]
-    assert 0 < own < billed(cloud, [boss])
+    assert 0 < own < until_stopped
     dearest = max(cloud.price(each.type, each.zone, each.market) for each in rented)
     assert billed(cloud, rented[:3]) < cost - own < 2 * dearest * hours
 
