@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -12,8 +13,9 @@ from ...clouds.unlisted_hosts import UnlistedHosts
 from ...cluster import commands
 from ...cluster.connection import Connection
 from ...cluster.task import log
-from ...errors import GpulaunchError, MachineError
+from ...errors import GpulaunchError, MachineError, Unreachable
 from ...lines import last_lines
+from ...timeouts import reconnect_seconds
 from ..record import RunFiles
 from . import at_boot, login_key
 from .location import RELEASED, Controller
@@ -46,6 +48,19 @@ def connect(controller: Controller) -> Connection:
         return _logged_in(controller, machine)
 
 
+def connect_again(controller: Controller, check: Callable[[], None] = lambda: None) -> Connection:
+    """Connect to one that has answered before, and may be restarting. `check` may raise."""
+    end = time.monotonic() + reconnect_seconds()
+    while True:
+        try:
+            return connect(controller)
+        except Unreachable:
+            if time.monotonic() > end:
+                raise
+        check()
+        time.sleep(1)
+
+
 def start(controller: Controller, files: RunFiles, observer: Observer) -> Controller:
     """Start a rented controller that has stopped, and return it with its new address."""
     machine = registry.controllers(controller.cloud).start(_listed(controller), observer)
@@ -55,6 +70,8 @@ def start(controller: Controller, files: RunFiles, observer: Observer) -> Contro
 def run(conn: Connection, *argv: str) -> str:
     """Run a program on the controller, and return its output. Raises if it fails."""
     status, output = commands.run_script(conn, shlex.join(argv))
+    if status.code is None and not status.is_full:
+        raise Unreachable(f"{argv[0]} was cut short on the controller, as by a restart")
     if status.code != 0:
         raise GpulaunchError(last_lines(output) or f"{argv[0]} failed on the controller")
     return output.decode(errors="replace")

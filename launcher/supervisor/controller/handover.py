@@ -44,7 +44,7 @@ def finish(record: RunRecord) -> bool:
 
 
 def _copy(record: RunRecord, controller: Controller) -> Controller:
-    with closing(access.connect(controller)) as conn, state_dir.lock(f"job-{record.name}"):
+    with closing(access.connect_again(controller)) as conn, state_dir.lock(f"job-{record.name}"):
         state.send_progress(record, controller, conn)
         return controller.save(record.files, stage=STARTING)
 

@@ -112,7 +112,11 @@ class Preparer:
         job_id = record.job_id or record.token
         machine = preparation.get_machine(controller, ctx.spec, job_id, observer)
         controller = controller.save(self._files, machine=machine)
-        with closing(access.connect(controller)) as conn:
+        if self._conn:
+            conn = access.connect_again(controller, self._check)
+        else:
+            conn = access.connect(controller)
+        with closing(conn):
             self._conn = conn
             self._check()
             preparation.install(controller, conn, ctx.spec, ctx.journal.say)
