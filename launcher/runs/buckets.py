@@ -6,17 +6,18 @@ of a bucket proves anything. What it cannot reach, the machines may: they check 
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 from ..clouds import registry
 from ..cluster.connection import new_name
 from ..common import bucket_keys
 from ..errors import GpulaunchError, UsageError
+from ..plan.storage import bucket_config
 from ..spec import storage
 from ..spec.document import Value
 from ..spec.rental import Rental
@@ -52,6 +53,7 @@ def resolve(spec: RunSpec) -> RunSpec:
         bucket = Bucket(spec, store, "--checkpoint-store")
         with suppress(Inconclusive):
             bucket.check_store()
+            bucket.access["is_checked"] = True
         access[store] = bucket.access
         notes += bucket.notes
     return replace(spec, buckets=access, notes=tuple(dict.fromkeys(notes)))
@@ -97,6 +99,34 @@ class Bucket:
             "role": role if self._cloud.bucket_scheme == "oss" else "",
             **spec.buckets.get(source, {}),
         }
+
+    @classmethod
+    def of_store(cls, spec: RunSpec, secrets: Mapping[str, str], region: str = "") -> "Bucket":
+        """Return the checkpoint store, for a computer in `region` to read and write by itself."""
+        url = spec.checkpoint_store or ""
+        env = {**spec.env, **{name: secrets.get(name, "") for name in spec.secret}}
+        bucket = cls(replace(spec, env=env, secret=()), url, "--checkpoint-store")
+        bucket.access |= bucket_config(spec, url, region)
+        bucket._is_keyless = False  # With no keys among the secrets, it uses its own.
+        return bucket
+
+    def upload(self, file: IO[bytes], *path: str) -> None:
+        with self.conclusively(), self._asking("write to"):
+            self._client.upload_fileobj(file, self._name, self._below(*path))
+
+    def download(self, file: IO[bytes], *path: str) -> None:
+        with self.conclusively(), self._asking("read"):
+            reply = self._client.get_object(Bucket=self._name, Key=self._below(*path))
+            file.writelines(reply["Body"].iter_chunks(1 << 20))
+
+    @contextmanager
+    def conclusively(self) -> Iterator[None]:
+        """Turn an answer that proves nothing into an error."""
+        try:
+            yield
+        except Inconclusive as error:
+            reason = error.__context__ or error
+            raise GpulaunchError(f"cannot use {self._url}: {reason}") from None
 
     def check_data(self) -> None:
         """Raise UsageError if there is neither an object nor a folder at the address."""

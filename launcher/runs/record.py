@@ -181,6 +181,11 @@ class RunRecord:
         return RunFiles(self.name, self.number)
 
     @property
+    def lasting_name(self) -> str:
+        """A name that sorts by age and, unlike the run's number, is the same on any client."""
+        return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(self.started))}-{self.token[:8]}"
+
+    @property
     def outputs(self) -> "OutputFolder":
         return OutputFolder(Path(self.output))
 

@@ -73,7 +73,7 @@ def test_compiled_packages_for_another_computer_come_from_the_clients_index(
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(index))
     with pytest.raises(GpulaunchError, match="No matching distribution"):
-        packages.dependencies("hosts", target, copy_compiled=False)
+        packages.dependencies(["hosts"], target, copy_compiled=False)
 
     for found in importlib.metadata.distributions():
         if "-none-any" not in (found.read_text("WHEEL") or "-none-any"):
@@ -85,7 +85,7 @@ def test_compiled_packages_for_another_computer_come_from_the_clients_index(
                 wheel.writestr(f"{name}.dist-info/METADATA", about)
                 wheel.writestr(f"{name}.dist-info/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
                 wheel.writestr(f"{name}.dist-info/RECORD", "")
-    with tarfile.open(packages.dependencies("hosts", target, copy_compiled=False)) as archive:
+    with tarfile.open(packages.dependencies(["hosts"], target, copy_compiled=False)) as archive:
         names = {name.removeprefix("./") for name in archive.getnames()}
     assert {"cryptography.riscv", "cffi.riscv", "click/core.py"} <= names
     assert not [name for name in names if name.endswith(".so") or name.startswith("boto")]

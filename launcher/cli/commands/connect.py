@@ -9,7 +9,8 @@ from ...clouds import registry
 from ...clouds.base import Observer
 from ...cluster import machines
 from ...runs.controller import connecting
-from ...spec import kinds
+from ...runs.record import RunRecord
+from ...spec import kinds, settings
 from ...spec.run import check_name
 from .. import accounts, console, options
 from .status import job_json
@@ -21,6 +22,7 @@ from .status import job_json
 @click.option("--cloud", metavar="|".join(registry.ACCOUNTS), help="Find a rented one by its tags.")
 @click.option("--owner", metavar="NAME", help="Whose run it is, with --cloud. [default: yours]")
 @click.option("--region", metavar="NAME,...", help="Where to look. [default: all]")
+@click.option("--checkpoint-store", metavar="URL", help="Where an ended one left its results.")
 @click.option(
     "--output",
     type=click.Path(path_type=Path),
@@ -37,17 +39,14 @@ def connect(name: str, host: str | None, output: Path | None, as_json: bool, **f
     check_name(name)
     if bool(host) == bool(flags["cloud"]):
         raise click.UsageError("give either --controller HOST or --cloud")
-    if host and (flags["owner"] or flags["region"]):
-        raise click.UsageError("--owner and --region go with --cloud")
+    if host and (flags["owner"] or flags["region"] or flags["checkpoint_store"]):
+        raise click.UsageError("--owner, --region and --checkpoint-store go with --cloud")
     observer = Observer(say=console.say)
     if host:
         line = kinds.CONTROLLER.parse(options.given({"controller": host})["controller"])
-        found = connecting.on_host(name, line)
+        record = connecting.adopt(connecting.on_host(name, line), output, observer).record
     else:
-        cloud = options.given(flags)["cloud"].choice(registry.ACCOUNTS)
-        rental, regions = accounts.rental(flags, cloud), accounts.named_regions(flags, cloud)
-        found = connecting.on_cloud(name, cloud, rental, regions, observer)
-    record = connecting.adopt(found, output, observer).record
+        record = _on_cloud(name, flags, output, observer)
     if as_json:
         console.as_json(job_json(name, machines.find(name, online=False)))
     else:
@@ -56,3 +55,19 @@ def connect(name: str, host: str | None, output: Path | None, as_json: bool, **f
             f"Connected to run {record.number} of {name}: {record.state}. "
             f"{then} with: gpulaunch attach {name}"
         )
+
+
+def _on_cloud(
+    name: str, flags: dict[str, Any], output: Path | None, observer: Observer
+) -> RunRecord:
+    cloud = options.given(flags)["cloud"].choice(registry.ACCOUNTS)
+    rental, regions = accounts.rental(flags, cloud), accounts.named_regions(flags, cloud)
+    store = settings.resolve(options.given(flags)).get("checkpoint_store")
+    try:
+        found = connecting.on_cloud(name, cloud, rental, regions, observer)
+    except connecting.NoController:
+        record = store and connecting.from_store(name, cloud, rental, store, output, observer)
+        if not isinstance(record, RunRecord):
+            raise
+        return record
+    return connecting.adopt(found, output, observer).record

@@ -16,6 +16,7 @@ class BucketAccess(TypedDict, total=False):
     region: str
     is_public: bool  # The machines have no keys, so requests go unsigned.
     role: str  # The machines' Alibaba RAM role, if they have one.
+    is_checked: bool  # The client could list it.
 
 
 class BucketConfig(BucketAccess):

@@ -13,15 +13,20 @@ from ...cluster import machines
 from ...cluster.connection import Connection
 from ...errors import MachineError, Unreachable, UnreadableRecord, UsageError
 from ...remote.selection import RUNS_FOLDER
+from ...spec.command import Command
 from ...spec.rental import Rental
-from ...spec.run import is_name
+from ...spec.run import RunSpec, is_name
 from .. import planning, tolerant
 from ..record import STARTING, OutputFolder, RunFiles, RunRecord
-from . import access
+from . import access, stored_results
 from .location import CONTROLLERS_FOLDER, HANDED_OVER, Controller
-from .mirror import Mirror, in_charge
+from .mirror import Mirror, in_charge, take_archive
 
 _OTHER_HOME = "Set GPULAUNCH_HOME to another folder, for this command and for those that follow."
+
+
+class NoController(UsageError):
+    """The cloud has no controller of that job."""
 
 
 def on_host(name: str, host: str) -> Controller:
@@ -45,9 +50,10 @@ def on_cloud(
     controllers = registry.controllers(cloud)
     found = controllers.find(name, rental, regions)
     if not found:
-        raise UsageError(
+        raise NoController(
             f"{rental.owner or 'your user'} has no controller of a job called {name} on {cloud}",
             "For somebody else's run, pass --owner.",
+            "For one that has left its results in a store, pass --checkpoint-store.",
             "A controller is released once any computer has fetched the run's results.",
         )
     machine = max(found, key=lambda machine: machine.created)
@@ -68,10 +74,7 @@ def adopt(found: Controller, output: Path | None, observer: Observer) -> Mirror:
         if known and output and os.path.abspath(output) != known.output:
             raise UsageError(f"the run is known here already, and its results go to {known.output}")
         if not known:
-            record = _first_record(theirs, found.job, number, output)
-            state_dir.folder("runs", found.job, str(number))
-            files.connected.touch()
-            files.journal.touch()
+            record = _begin(theirs, files, output)
         elif not in_charge(files) and (files.is_supervised or known.outputs.report.exists()):
             raise UsageError(
                 f"this computer has taken run {number} of {found.job} back from that controller",
@@ -89,6 +92,34 @@ def adopt(found: Controller, output: Path | None, observer: Observer) -> Mirror:
     mirror = Mirror(record, controller, observer)
     mirror.update(may_start=True)
     return mirror
+
+
+def from_store(
+    name: str, cloud: str, rental: Rental, store: str, output: Path | None, observer: Observer
+) -> RunRecord | None:
+    """Fetch the job's last run from where its controller has left it. None if it has not."""
+    spec = RunSpec(
+        name, Command.parse(["true"]), cloud=cloud, rental=rental, checkpoint_store=store
+    )
+    with stored_results.download(spec, None, is_own=False) as archive:
+        if not archive:
+            return None
+        theirs, files = archive.record, RunFiles(name, archive.number)
+        if not (is_name(theirs.token) and theirs.spec.cloud == cloud and theirs.is_over):
+            raise UsageError(f"the last run of {name} in {store} did not end on {cloud}")
+        with state_dir.lock(f"run-{name}"):
+            record = _known_run(files, theirs) or _begin(theirs, files, output)
+            return take_archive(record, archive, observer)
+
+
+def _begin(theirs: RunRecord, files: RunFiles, output: Path | None) -> RunRecord:
+    """Make the folder of a run that is new here, and return its record, which is not yet saved."""
+    name, number = files.folder.parent.name, int(files.folder.name)
+    record = _first_record(theirs, name, number, output)
+    state_dir.folder("runs", name, str(number))
+    files.connected.touch()
+    files.journal.touch()
+    return record
 
 
 def _log_in(controller: Controller) -> Connection:

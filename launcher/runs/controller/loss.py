@@ -7,13 +7,14 @@ from ... import records
 from ...clouds import registry
 from ...cluster import machines
 from ...cluster.connection import Connection
+from ...common.file_tree import remove_tree
 from ...errors import GpulaunchError, MachineError, RunCancelled, UnreadableRecord
 from ...parallel import on_all
 from ...plan.facts import RunPaths
 from ...timeouts import reconnect_seconds
 from .. import cancelling
 from ..policy_state import Failure
-from ..record import CANCELLED, FAILED, RunRecord
+from ..record import CANCELLED, FAILED, RunFiles, RunRecord
 from . import replicas
 from .location import RELEASED, Controller
 
@@ -98,6 +99,14 @@ def take_back(record: RunRecord, controller: Controller) -> None:
     """Save that the run's files here are no longer a mirror."""
     record.files.supervised_elsewhere.unlink(missing_ok=True)
     controller.save(record.files, stage=RELEASED)
+
+
+def remove_inputs(files: RunFiles) -> None:
+    """Delete what only a run that is going needs here."""
+    for path in (files.supervised_elsewhere, files.key, files.notify_urls, files.secrets):
+        path.unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        remove_tree(str(files.snapshot))
 
 
 def _fetched_copy(record: RunRecord) -> RunRecord | None:

@@ -29,7 +29,7 @@ from ...remote.selection import NO_SYNC_MARK
 from ...spec.run import is_name
 from .. import cancelling
 from ..record import RunFiles, RunRecord
-from . import access, loss, mirrored_logs, replicas
+from . import access, loss, mirrored_logs, replicas, stored_results
 from .access import ControllerGone, ControllerStopped
 from .location import Controller
 
@@ -85,6 +85,7 @@ class Mirror:
 
         The logs come too if `logs` is set or the run is over, so a run that is over here is whole.
         Raises ControllerStopped unless it `may_start`, and ControllerGone once that is recorded.
+        From one that has left the run in its store, all results come too, and that is no error.
         """
         try:
             self._connect(may_start)
@@ -94,6 +95,8 @@ class Mirror:
         except ControllerGone as error:
             self.close()
             with self._locked() as is_mirror:
+                if is_mirror and self._fetch_from_store():
+                    return
                 if is_mirror:
                     self.record = loss.note_gone(self._files.load(), self.controller)
             raise ControllerGone(loss.gone_text(self.record, str(error))) from None
@@ -141,6 +144,25 @@ class Mirror:
         if self._conn:
             self._conn.close()
         self._conn = None
+
+    def _fetch_from_store(self) -> bool:
+        """Return whether a controller that is gone has left the run there, and it is now here."""
+        record = self.record
+        if self.controller.host or not record.spec.checkpoint_store:
+            return False
+        is_own_spec = not self._files.connected.exists()
+        try:
+            with stored_results.download(record.spec, record.lasting_name, is_own_spec) as archive:
+                if archive:
+                    self.record = take_archive(record, archive, self.observer)
+                return bool(archive)
+        except (GpulaunchError, OSError) as error:
+            flags = f"--cloud {record.spec.cloud} --checkpoint-store {record.spec.checkpoint_store}"
+            self.observer.say(
+                f"warning: if the run has ended, its results are in the store: {error}\n"
+                f"  To try again: gpulaunch connect {record.name} {flags}"
+            )
+            return False
 
     def _connect(self, may_start: bool) -> None:
         if self._conn and self._conn.is_connected:
@@ -265,6 +287,21 @@ class Mirror:
         awake = time.time() - (export["awake_age"] or 0)
         files.awake.touch()
         os.utime(files.awake, (awake, awake))
+
+
+def take_archive(
+    record: RunRecord, archive: stored_results.Archive, observer: Observer
+) -> RunRecord:
+    """End a mirror with what its controller has left in the store. Returns the final record."""
+    final = made_local(archive.record, record)
+    observer.say(f"Fetching the results from {stored_results.address(final)}.")
+    archive.unpack(record)
+    (final.outputs.root / NO_SYNC_MARK).touch()
+    final.save()
+    if controller := Controller.load(final.files):
+        loss.take_back(final, controller)
+    loss.remove_inputs(final.files)
+    return final
 
 
 def made_local(theirs: RunRecord, ours: RunRecord) -> RunRecord:

@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,10 +70,10 @@ def launcher() -> bytes:
     return packed.getvalue()
 
 
-def dependencies(cloud: str, target: Python, *, copy_compiled: bool) -> Path:
-    """Return an archive of the packages with which the `target` can supervise on this cloud."""
+def dependencies(clouds: Collection[str], target: Python, *, copy_compiled: bool) -> Path:
+    """Return an archive of the packages that the `target` needs, with the SDKs of these clouds."""
     installed, wanted = [], []
-    for requirement, found in _needed(cloud, target):
+    for requirement, found in _needed(clouds, target):
         if found and found.files and (copy_compiled or _is_pure(found)):
             installed.append(found)
         else:
@@ -112,7 +112,7 @@ def interpreter() -> Path:
 
 
 def _needed(
-    cloud: str, target: Python
+    clouds: Collection[str], target: Python
 ) -> Iterator[tuple[Requirement, importlib.metadata.Distribution | None]]:
     """Yield the launcher's requirements and theirs, each with what the client has installed."""
     environment = {
@@ -123,7 +123,8 @@ def _needed(
         "platform_machine": target.machine,
         "sys_platform": target.system.lower(),
     }
-    unused = tuple(registry.capabilities(c).sdk_prefix for c in registry.ACCOUNTS if c != cloud)
+    others = (cloud for cloud in registry.ACCOUNTS if cloud not in clouds)
+    unused = tuple(registry.capabilities(cloud).sdk_prefix for cloud in others)
     todo = [
         text
         for text in importlib.metadata.requires("gpulaunch") or ()

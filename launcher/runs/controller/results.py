@@ -1,6 +1,5 @@
 """Fetching the results of a run that has ended on its controller, and then releasing that."""
 
-import errno
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,13 +13,11 @@ from ...errors import GpulaunchError, MachineError
 from ...remote import transfer
 from ...remote.channel import Channel
 from ..record import RunRecord
-from . import access
+from . import access, loss, stored_results
 from .access import ControllerGone
 from .mirror import Mirror, in_charge, lacks_keys
 
 _MIRRORED = ("", "run.json", "logs")  # The mirror writes these.
-# As on any run, links from the machines are only in these. Elsewhere this computer writes by name.
-_MAY_HAVE_LINKS = ("outputs", "checkpoints", "checkpoints.incomplete")
 _NOTIFY_SECONDS = 10
 
 
@@ -57,9 +54,7 @@ def release(mirror: Mirror) -> None:
         access.release(
             mirror.controller, files, lambda text: mirror.observer.say(f"warning: {text}")
         )
-    for path in (files.supervised_elsewhere, files.key, files.notify_urls, files.secrets):
-        path.unlink(missing_ok=True)
-    _remove(files.snapshot)
+    loss.remove_inputs(files)
 
 
 @contextmanager
@@ -77,9 +72,8 @@ def _fetch(mirror: Mirror, show: Show | None) -> None:
     listed = mirror.conn.agent.scan(source)
     entries = [entry for entry in listed if entry.path.partition("/")[0] not in _MIRRORED]
     for entry in entries:
-        top, _, rest = entry.path.partition("/")
-        if entry.kind == LINK and not (rest and top in _MAY_HAVE_LINKS):
-            raise OSError(errno.EPERM, "The controller has a link in place of a result", entry.path)
+        if entry.kind == LINK:
+            stored_results.check_link(entry.path)
     _drop_earlier_checkpoint(record, entries)
     missing = [entry for entry in entries if not _is_here(record, entry)]
     with ProgressMeter("fetching results", show) as meter:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ... import kept_code
+from ...clouds import registry
 from ...cluster import commands, files
 from ...cluster.connection import Connection
 from ...errors import GpulaunchError, MachineError
@@ -112,7 +113,10 @@ class _Installer:
 
     def _send_packages(self, python: Python, copy_compiled: bool, **variables: str) -> None:
         library = self._paths.library
-        archive = packages.dependencies(self._spec.cloud, python, copy_compiled=copy_compiled)
+        clouds = [self._spec.cloud]
+        if self._spec.checkpoint_store and registry.capabilities(self._spec.cloud).bills:
+            clouds.append("aws")  # Its SDK writes to any store.
+        archive = packages.dependencies(clouds, python, copy_compiled=copy_compiled)
         self._conn.agent.remove([library])
         self._unpack(archive, library)
         self._unpack(packages.launcher(), library)

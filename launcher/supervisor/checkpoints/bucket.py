@@ -1,6 +1,5 @@
 """A run's checkpoint store, from the supervisor's side. Only machines move bytes to and from it."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ from ...errors import UsageError
 from ...parallel import on_all
 from ...plan.storage import bucket_config
 from ...remote.client import LongOperation
-from ...runs.record import STORE, RunRecord
+from ...runs.record import STORE
 from .. import transfers
 from ..context import RunContext
 from .replicas import Generation
@@ -21,16 +20,11 @@ from .replicas import Generation
 T = TypeVar("T")
 
 
-def run_name(record: RunRecord) -> str:
-    """Return a name that sorts by age and, unlike a run's number, is the same on any client."""
-    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(record.started))}-{record.token[:8]}"
-
-
 class CheckpointStore:
     """The run's folder in the user's bucket, reached through the machines' long operations."""
 
     def __init__(self, ctx: RunContext, show: Show) -> None:
-        self.url = f"{ctx.spec.checkpoint_store}/{ctx.record.name}/{run_name(ctx.record)}"
+        self.url = f"{ctx.spec.checkpoint_store}/{ctx.record.name}/{ctx.record.lasting_name}"
         self._ctx = ctx
         self._show = show
 

@@ -4,11 +4,13 @@ No terminal is there to start a supervisor after a reboot, or when one has left 
 """
 
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ...clouds import registry
-from ...runs.controller import login_key
+from ...common.state_files import load_json
+from ...runs.controller import login_key, stored_results
 from ...runs.controller.location import HANDED_OVER, Controller
 from ...runs.handle import spawn_supervisor
 from ...runs.journal import Journal
@@ -35,7 +37,7 @@ def accept(files: RunFiles, controller: Controller) -> Controller:
 
 
 def serve(files: RunFiles, controller: Controller, is_boot: bool) -> None:
-    """Return when the run is over and a host has nothing left to do. A rented controller stops."""
+    """Return when the run is over and a host has nothing left to do. A rented controller ends."""
 
     def warn(text: str) -> None:
         with suppress(OSError):
@@ -44,6 +46,7 @@ def serve(files: RunFiles, controller: Controller, is_boot: bool) -> None:
     rented = None if controller.host else registry.controllers(controller.cloud)
     if rented:
         rented.keep_alive(warn)
+    secrets = load_json(str(files.secrets)) or {}  # The run's end deletes the file.
     wait = _LINGER_AT_BOOT if is_boot and files.load().is_over else _LINGER
     while True:
         _keep_supervised(files)
@@ -55,9 +58,28 @@ def serve(files: RunFiles, controller: Controller, is_boot: bool) -> None:
         if not rented:
             return
         await_the_rest(record, _NOTIFY_SECONDS)
-        if _await_clients(files, Path(controller.paths.visited(record.number)), wait):
-            rented.retire(keep_disk=True, warn=warn)
+        visited = Path(controller.paths.visited(record.number))
+        if not _await_clients(files, visited, wait):
+            continue
+        is_stored = _store_results(files, controller, secrets, warn)
+        if not is_stored or _await_clients(files, visited, 1):  # One may have come meanwhile.
+            rented.retire(keep_disk=not is_stored, warn=warn)
             return
+
+
+def _store_results(
+    files: RunFiles, controller: Controller, secrets: Mapping[str, str], warn: Callable[[str], None]
+) -> bool:
+    """Put the results in the run's store if it has one, and return whether they are there."""
+    assert controller.machine
+    if not stored_results.may_upload(record := files.load()):
+        return False
+    try:
+        stored_results.upload(record, secrets, controller.machine.region)
+    except Exception as error:  # Whatever the cause, the controller has to stop.
+        warn(f"the controller keeps the results, since they cannot be stored: {error}")
+        return False
+    return True
 
 
 def _keep_supervised(files: RunFiles) -> None:

@@ -27,7 +27,7 @@ from ...runs.record import SET_UP
 from ...runs.snapshot import Snapshot
 from ...spec.run import RunSpec
 from .. import transfers
-from ..checkpoints.bucket import CheckpointStore, run_name
+from ..checkpoints.bucket import CheckpointStore
 from ..context import RunContext
 from ..logs import LogFollower, check_commands, follow_set_up
 from ..machines.liveness import LivenessMonitor
@@ -139,7 +139,7 @@ class MachineSetup:
         mount = spec.shared_dir or SHARED_MOUNT
         if mount.startswith("~"):
             mount = conns[0].facts.home + mount[1:]
-        shared = f"{mount}/gpulaunch/{ctx.record.name}/{run_name(ctx.record)}"
+        shared = f"{mount}/gpulaunch/{ctx.record.name}/{ctx.record.lasting_name}"
 
         def start(conn: Connection) -> LongOperation[str]:
             root, own = ctx.paths(conn).root, f"machine-{conn.index}-{conn.machine.id}"
