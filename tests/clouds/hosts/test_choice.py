@@ -2,6 +2,10 @@
 
 import pytest
 
+from gpulaunch.clouds import registry
+from gpulaunch.clouds.base import Observer, Request
+from gpulaunch.clouds.hosts import survey
+from gpulaunch.errors import GpulaunchError
 from support import write
 
 
@@ -60,3 +64,27 @@ def test_a_dead_host_is_passed_over_while_the_file_has_others(bed, cli):
     assert f"Passing over {alive}:2222" in cli("up", "a", *hosts, "--machines", 1).stderr
     cli("up", "a", *hosts, "--machines", 1)
     assert host_of(cli, "a") == [alive]
+
+
+def test_a_supervisor_is_spared_the_terminals_questions_only_while_the_answers_are_fresh(
+    bed, monkeypatch
+):
+    [host] = bed.boot(1)
+    cloud, request = registry.get("hosts"), Request(hosts=[host.name])
+    previews = []
+    for seconds in (-1, 3600):
+        monkeypatch.setattr(survey, "_FRESH_SECONDS", seconds)
+        previews.append(cloud.preview("job", request, online=True))
+    (bed.bin / "ssh").write_text("#!/bin/sh\necho no way there >&2; exit 255\n")
+
+    def create_in_a_new_process(seen):
+        monkeypatch.setattr(survey, "_answers", {})
+        for name, value in seen.variables.items():
+            monkeypatch.setenv(name, value)
+        return cloud.create("job", "id", request, Observer())
+
+    with pytest.raises(GpulaunchError, match="no way there"):
+        create_in_a_new_process(previews[0])
+    [machine] = create_in_a_new_process(previews[1])
+    cloud.forget(machine)
+    assert machine.facts.address == host.address
