@@ -1,6 +1,5 @@
 """What every cloud provides."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -140,11 +139,17 @@ class Needs:
     memory: int = 0  # Bytes, on all machines together.
 
 
+def _log(text: str) -> None:
+    import logging  # Slow to import, and only the Python API needs it.
+
+    logging.getLogger("gpulaunch").warning("%s", text)
+
+
 @dataclass(frozen=True)
 class Observer:
     """The callbacks of whoever waits for machines."""
 
-    say: Callable[[str], None] = lambda text: logging.getLogger("gpulaunch").warning("%s", text)
+    say: Callable[[str], None] = _log
     # Called often, and before each request that costs money. If it raises, all is undone.
     check: Callable[[], None] = lambda: None
     # Called as soon as a new machine accepts logins, in a thread of that machine's own.

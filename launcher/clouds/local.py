@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING
 
 from .. import state_dir
 from ..agent.exec import processes, runner
-from ..agent.host.machine import halt
 from ..agent.paths import AgentPaths
 from ..common import probe
 from ..common.file_tree import remove_tree
@@ -159,7 +158,7 @@ class LocalCloud(InventoryCloud):
     def _stop(self, machine: Machine) -> None:
         if self._inventory.state(machine):
             self._inventory.set_state(machine, STOPPED)
-            halt(AgentPaths(machine.facts.state))
+            _halt(AgentPaths(machine.facts.state))
 
     def _release(self, machine: Machine) -> None:
         # A supervisor may find the machine gone, and release it, while it is being destroyed.
@@ -176,7 +175,7 @@ class LocalCloud(InventoryCloud):
         facts = self._facts(folder.parent.name, 0, 1, [], folder.name)
         agent_dir = AgentPaths(facts.state)
         try:
-            halt(agent_dir)
+            _halt(agent_dir)
         except OSError:
             with suppress(FileNotFoundError):
                 runner.kill(agent_dir, os.listdir(agent_dir.runners))
@@ -230,6 +229,12 @@ def _prepare(folder: Path) -> None:
     for name in _PYTHONS:
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
+
+
+def _halt(agent_dir: AgentPaths) -> None:
+    from ..agent.host.machine import halt  # Slow to import, and a dry run does not need it.
+
+    halt(agent_dir)
 
 
 def _search_path() -> str:

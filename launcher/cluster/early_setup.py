@@ -1,12 +1,15 @@
 """The first work on a job's machines. None waits for another to boot."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from ..clouds.base import Cloud, Machine
 from ..common.threads import in_background
 from ..parallel import on_all
 from .connection import Connection
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 class EarlySetup:

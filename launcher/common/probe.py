@@ -11,7 +11,6 @@ import glob
 import os
 import pwd
 import shutil
-import socket
 import struct
 import subprocess
 import sys
@@ -81,6 +80,8 @@ def cpus() -> int:
 
 def _interfaces() -> list[list[str]]:
     """The name and "address/netmask" of each interface that is up and has an IPv4 address."""
+    import socket  # Slow to import, and a dry run does not need it.
+
     found = []
     with socket.socket() as handle:
         for _, name in socket.if_nameindex():

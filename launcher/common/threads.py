@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import Future
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 def in_background(action: Callable[..., Any], *arguments: Any) -> Future[Any]:
     """Call `action` in a new thread, which does not keep the process alive."""
+    from concurrent.futures import Future  # Slow to import, and a dry run may not need it.
+
     future: Future[Any] = Future()
 
     def run() -> None:
