@@ -26,6 +26,7 @@ class Shim:
         write(self.packages / "torch/__init__.py", "import os, helper; os.environ['OWN'] = '1'")
         write(self.packages / "torch/_dynamo.py")
         write(self.packages / "transformers.py", "import tokenizers, torch")
+        write(self.packages / "wandb.py", "def init(): pass")
         for name in ("helper", "tokenizers", "comet_ml"):
             write(self.packages / f"{name}.py")
         self.started = []
@@ -36,6 +37,7 @@ class Shim:
             "PATH": os.environ["PATH"],
             "PYTHONPATH": str(self.packages),
             "RANK": "0",
+            "GPULAUNCH_RUN_ID": "abc",
             "GPULAUNCH_LOG_DIR": str(self.logs),
             "GPULAUNCH_STOP_FILE": str(self.stop_file),
         }
@@ -65,12 +67,18 @@ def shim(tmp_path):
         ("import torch._dynamo", BOTH),
         ("import sys; sys.path.insert(0, '..'); import torch", "torch"),
         ("import transformers", "torch"),
+        ("import wandb, torch, torch._dynamo", BOTH),
         ("import torch, comet_ml, torch._dynamo", BOTH),
         (f"import torch; {SET}; import torch._dynamo", "torch"),
         (f"import torch._dynamo; {SET}", BOTH),
         (f"{SET}; import torch, torch._dynamo", ""),
         ("import os; del os.environ['PATH']; import torch", ""),
         ("import sys; sys.setdlopenflags(257); import torch", ""),
+        ("import os; os.putenv('OMP_NUM_THREADS', '4'); import torch", ""),
+        ("import ctypes; ctypes.CDLL(None); import torch", ""),
+        ("import ctypes, torch; ctypes.CDLL(None); import torch._dynamo", BOTH),
+        ("import os; os.mkdir('../site-packages/numpy-2.0.dist-info'); import torch", ""),
+        ("import sys; sys.modules['tokenizers'] = None; import torch", ""),
         ("import comet_ml, torch, torch._dynamo", ""),
         ("open('helper.py', 'w').close(); import torch", ""),
         ("import os\nif os.fork(): os.wait()\nelse: import torch", ""),
@@ -106,6 +114,21 @@ def test_a_released_worker_starts_its_script_as_a_cold_one_does(shim, command, i
     assert shim.read("imports") == BOTH  # For the attempt after this one.
 
 
+@pytest.mark.parametrize(
+    ("script", "is_late"),
+    [(f"{SET}; from torch import _dynamo", True), (f"import json, torch; {SET}", False)],
+)
+def test_a_change_that_the_last_attempt_did_not_show_is_warned_of(shim, script, is_late):
+    write(shim.logs / "standby", BOTH)
+    process = shim.start(f"{script}; import torch; print(__import__)")
+    eventually((shim.logs / "rank-0.waiting").exists)
+    (shim.logs / "standby").rename(shim.logs / "released")
+    assert process.wait() == 0
+    assert shim.read("log").count("torch was imported ahead of it") == is_late
+    assert "<built-in function __import__>" in shim.read("log")
+    assert shim.read("imports") == ("" if is_late else BOTH)
+
+
 @pytest.mark.parametrize("imports", [BOTH, ""])
 def test_a_worker_whose_standby_file_goes_never_runs_its_script(shim, imports):
     write(shim.logs / "standby", imports)
@@ -127,21 +150,31 @@ def test_a_worker_whose_import_fails_or_starts_cuda_exits_instead_of_waiting(shi
 
 
 @pytest.mark.parametrize(
-    ("is_asked", "is_open", "is_skipped"),
-    [(True, False, True), (True, True, False), (False, False, False)],
+    ("is_asked", "left", "is_skipped"),
+    [
+        (True, "file.close()", True),
+        (True, "", False),
+        (False, "file.close()", False),
+        (True, "file.close(); metrics = Metrics()", False),
+        (True, "file.close(); pipe = open(os.pipe()[1], 'w')", False),
+    ],
 )
-def test_only_a_stopped_worker_with_no_file_open_skips_the_last_collection(
-    shim, is_asked, is_open, is_skipped
+def test_only_a_stopped_worker_with_nothing_left_to_write_skips_the_last_collection(
+    shim, is_asked, left, is_skipped
 ):
     script = f"""
         import os
-        class Cycle:
+        class Metrics:
+            def __del__(self):
+                pass
+        class Witness:
+            __module__ = "torch"  # Its `__del__` is no reason to collect.
             def __del__(self, write=os.write):
                 write(1, b"collected")
-        cycle = Cycle()
-        cycle.file = open("results", "w")
-        cycle.file.write("buffered")
-        {"" if is_open else "cycle.file.close()"}
+        witness = Witness()
+        file = open("results", "w")
+        file.write("buffered")
+        {left}
     """
     if is_asked:
         write(shim.stop_file)

@@ -1,7 +1,7 @@
 """Spares a worker that was asked to stop Python's last garbage collection, where that is safe.
 
-With torch loaded it takes about a second, for which the next attempt would wait. All that a script
-can lose without it is what a file that it left open has buffered, so such a script gets it as ever.
+With torch loaded it takes about a second, for which the next attempt would wait. Without it, open
+files are not flushed and no `__del__` runs, so a script that may count on either gets it as ever.
 Needs only the standard library of Python 3.8.
 """
 
@@ -9,9 +9,14 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import os
 import stat
 from contextlib import suppress
+
+# The `__del__` methods of these packages only free what the end of the process frees too.
+_HARMLESS = {"builtins", "asyncio", "multiprocessing", "subprocess", "regex", "torch"}
+_STANDARD_STREAMS = ("<stdout>", "<stderr>")  # Python flushes them by itself.
 
 
 def install(stem: str) -> None:
@@ -19,8 +24,8 @@ def install(stem: str) -> None:
     stop_file, logs = os.environ.get("GPULAUNCH_STOP_FILE", ""), os.path.dirname(stem)
 
     def skip_collection() -> None:
-        with suppress(OSError):  # As where there is no /proc.
-            if os.path.exists(stop_file) and not _is_writing_outside(logs):
+        with suppress(Exception):  # As where there is no /proc.
+            if os.path.exists(stop_file) and not (_is_writing_outside(logs) or _has_finalizers()):
                 gc.freeze()
 
     atexit.register(skip_collection)
@@ -39,3 +44,20 @@ def _is_writing_outside(logs: str) -> bool:
             if is_written and stat.S_ISREG(file.st_mode) and not is_ours:
                 return True
     return False
+
+
+def _has_finalizers() -> bool:
+    """Return whether an object may still write as it is collected, such as to a pipe or bucket."""
+    objects, streams = gc.get_objects(), set()
+    for kind in set(map(type, objects)) - {io.BytesIO, io.StringIO}:
+        owner = next((base for base in kind.__mro__ if "__del__" in vars(base)), None)
+        package = owner.__module__.partition(".")[0] if owner else "builtins"
+        if package in ("io", "_io"):
+            streams.add(kind)
+        elif package not in _HARMLESS:
+            return True
+    return any(
+        not each.closed and each.writable() and getattr(each, "name", "") not in _STANDARD_STREAMS
+        for each in objects
+        if type(each) in streams
+    )

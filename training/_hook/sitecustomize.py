@@ -255,3 +255,5 @@ if __name__ == "sitecustomize":
             _early.begin()
         if _stem:
             _wait_if_standby(_stem)
+        if _early:
+            _early.check_script()
