@@ -51,6 +51,17 @@ def test_no_machine_is_lost_to_a_cut_in_this_computers_link_or_to_a_busy_process
     assert drill.finish()["attempts"] == 1 and "lost machine" not in drill.said
 
 
+@pytest.mark.full
+def test_a_run_that_may_not_recover_outlasts_a_short_silence(bed, drill):
+    _, silent = bed.boot(2)
+    drill.start("--hosts", bed.hosts_file(), "--max-recoveries", 0).training()
+    silent.cut()
+    time.sleep(10)
+    silent.heal()
+    drill.await_steps()
+    assert drill.finish()["attempts"] == 1 and "lost machine" not in drill.said
+
+
 @pytest.mark.default_cloud("aws")
 def test_a_rented_spare_is_in_the_price_and_the_budget_and_is_renewed_and_released(drill, cloud):
     cloud.set_price(5)

@@ -319,6 +319,8 @@ class LivenessMonitor:
 
     def _is_suspect(self, status: MachineStatus) -> bool:
         """Return whether it has fallen silent during training. A set-up may well restart it."""
+        if not self._ctx.spec.max_recoveries:  # Haste could only end a run that would go on.
+            return False
         member = self._ctx.policy.members.get(status.conn.machine.id)
         is_training = self._ctx.policy.is_training and self._ctx.record.state == record.RUNNING
         is_ready = member is not None and member.stage == READY and not status.is_being_checked
