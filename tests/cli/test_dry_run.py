@@ -23,10 +23,12 @@ def on_terminal(cli, *arguments):
 
 @pytest.mark.parametrize("cloud", ["local", "aws"])
 def test_a_terminal_gets_a_summary_and_the_shared_commands_once(cli, project, cloud):
-    command = ("imagenet", "--machines", "16", "--cloud", cloud, "--dry-run")
+    setup = ("--setup", "echo one\necho two")
+    command = ("imagenet", "--machines", "16", "--cloud", cloud, *setup, "--dry-run")
     short, whole = on_terminal(cli, *command), cli(*command).stdout.splitlines()
     summary = short[: short.index("")]
     assert len(summary) <= 24 and any("Make 16 machines" in line for line in summary)
+    assert "#   echo two" in short[len(summary) :]
     shared = "export GPULAUNCH_MACHINES=16"
     assert (short.count(shared), whole.count(shared)) == (1, 16)
     assert {line for line in short if not line.startswith("#")} <= set(whole)

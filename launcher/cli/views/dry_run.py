@@ -28,12 +28,13 @@ def plan_text(plan: Plan, opening: list[str]) -> str:
 
 def short_plan_text(plan: Plan, opening: list[str]) -> str:
     """Show a plan to a person: a summary, then one machine's commands, then how others differ."""
-    facts = _facts(plan, opening)
+    setup = _setup(plan)  # It may fill a screen by itself.
+    facts = [fact for fact in _facts(plan, opening) if fact not in setup]
     if actions := dict.fromkeys(request["action"] for request in plan.preview.requests):
         facts.append(f"Ask the cloud to {', '.join(actions)}.")
     if actions or len(plan.machines) > 1:
         facts.append("To see every request and each machine's commands, add: | less")
-    parts = [_comment("\n".join(facts))]
+    parts = [_comment("\n".join(facts)), *(f"\n{_comment(text)}" for text in setup)]
     shown: MachinePlan | None = None  # The last one whose commands were shown.
     for machine in plan.machines:
         if shown and (changes := _changes(plan, shown, machine)):
@@ -65,8 +66,7 @@ def _facts(plan: Plan, opening: list[str]) -> list[str]:
         facts += [f"Pull {spec.container}, and run all that follows in it.", container.LEGEND]
     if spec.conda_env or spec.venv:
         facts.append(f"Find or make the environment {spec.conda_env or spec.venv}.")
-    if spec.setup and not spec.skip_setup:
-        facts += ["Set up, unless unchanged:", *(f"  {line}" for line in spec.setup.splitlines())]
+    facts += _setup(plan)
     if spec.command.uv:
         facts.append("Get uv if there is none, and make its environment, unless unchanged.")
     if spec.secret:
@@ -80,6 +80,12 @@ def _facts(plan: Plan, opening: list[str]) -> list[str]:
     legend = (f"${p.name} stands for {p.meaning}." for p in plan.placeholders)
     facts += dict.fromkeys(_OF_ONE_MACHINE.sub("_I stands for machine I", line) for line in legend)
     return facts
+
+
+def _setup(plan: Plan) -> list[str]:
+    """Return the set-up as one fact, if it will run."""
+    lines = [] if plan.shown.skip_setup else plan.shown.setup.splitlines()
+    return ["\n  ".join(["Set up, unless unchanged:", *lines])] if lines else []
 
 
 def _heading(machine: MachinePlan) -> str:
