@@ -24,9 +24,12 @@ if ! python -c 'import torch, numpy, PIL' 2>/dev/null; then
       print ($1 < 7 ? ",<2.8" : $1 < 7.5 || $2 + 0 < 580 ? ",<2.11" : "") }')
   PIP_BREAK_SYSTEM_PACKAGES=1 python -m pip install --quiet --user \\
     "torch>=2.4$newest" numpy Pillow tensorboard
-  PIP_BREAK_SYSTEM_PACKAGES=1 python -m pip install --quiet --user --no-deps simplejpeg ||
-    echo 'simplejpeg could not be installed, so pictures will load at half the speed.'
 fi
+"""
+# With no --user, which a virtual environment refuses. pip falls back on it by itself.
+INSTALL_DECODER = """\
+PIP_BREAK_SYSTEM_PACKAGES=1 python -m pip install --quiet --no-deps --retries 1 simplejpeg ||
+  echo 'simplejpeg could not be installed, so pictures will load at half the speed.'
 """
 
 

@@ -93,12 +93,10 @@ def _default_rental(chosen: Settings, has_purpose: bool, dry_run: bool) -> list[
     if needs_room and is_copied and not chosen.keys() & {"image", "disk_size"}:
         chosen["disk_size"] = _DISK_SIZE
     image = existing[0].machine.image if existing else chosen.get("image", "")
-    if (
-        account.image(image).lacks_torch
-        and not chosen.keys() & {"conda_env", "venv"}
-        and not chosen.get("container")
-    ):
-        chosen["setup"] = recipes.INSTALL_TORCH + chosen.get("setup", "")
+    if not (chosen.keys() & {"conda_env", "venv"} or chosen.get("container")):
+        torch = recipes.INSTALL_TORCH if account.image(image).lacks_torch else ""
+        if torch or "image" not in chosen:  # An image that the user has chosen stays as it is.
+            chosen["setup"] = torch + recipes.INSTALL_DECODER + chosen.get("setup", "")
     if has_purpose:
         return []
     need = "needs --data, --synthetic-data or --schedule sample"

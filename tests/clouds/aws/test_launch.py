@@ -37,6 +37,7 @@ def test_a_dry_run_needs_no_credentials_and_shows_requests_and_commands(cli, hom
     assert "botocore" not in shown.stderr
     assert "needs --data, --synthetic-data or --schedule sample" in shown.stdout
     assert shown.stdout.count("--nnodes 16 --nproc-per-node 8") == 16
+    assert "simplejpeg" in shown.stdout and "torch>=" not in shown.stdout  # The image has torch.
     plan = cli.json(*arguments, env=NO_NETWORK)
     actions = [request["action"] for request in plan["requests"]]
     assert all(f"# {action} in " in shown.stdout for action in actions)
