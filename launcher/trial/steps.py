@@ -33,7 +33,7 @@ _NOTICE_SECONDS = 120
 _DEADLINE_SECONDS = 5
 _ENFORCER_SECONDS = 60  # Between two of its looks.
 _IMAGE = """\
-(. /etc/os-release && echo "$PRETTY_NAME") && python3 --version && sudo -n true && echo usable
+sudo -n true && (. /etc/os-release && echo "$PRETTY_NAME") && python3 --version && echo usable
 """
 
 Step = Callable[[], str]

@@ -27,16 +27,21 @@ def install(debian_package: str, red_hat_package: str) -> None:
 def sudo(*words: str) -> None:
     done = run(list(words), as_root=True)
     if done.returncode:
-        raise OperationError(f"`{' '.join(words)}` failed: {done.stdout.strip()[-500:]}")
+        raise OperationError(f"`{' '.join(words)}` failed: {said(done)}")
+
+
+def said(done: subprocess.CompletedProcess[str]) -> str:
+    """Return the end of all that a program printed, for an error."""
+    return (done.stdout + done.stderr).strip()[-500:]
 
 
 def run(words: list[str], as_root: bool = False) -> subprocess.CompletedProcess[str]:
+    """Run a program. Its stderr may also have warnings of sudo's, such as of the host's name."""
     try:
         return subprocess.run(
             ["sudo", "-n", *words] if as_root and os.geteuid() else words,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            capture_output=True,
             env={**os.environ, "PATH": _PATH},
             text=True,
             errors="replace",

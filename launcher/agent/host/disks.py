@@ -128,7 +128,8 @@ def _is_blank(disk: Any) -> bool:
     """lsblk reports what udev saw once, so the disk itself is read too."""
     if disk["fstype"] or disk["mountpoint"] or disk.get("children"):
         return False
-    done = system.run(["blkid", "-p", disk["name"]], as_root=True)
+    # blkid has the same status if it cannot read the disk. So its errors count, and sudo's do not.
+    done = system.run(["sh", "-c", 'blkid -p "$1" 2>&1', "sh", disk["name"]], as_root=True)
     return done.returncode == _NOTHING_FOUND and not done.stdout.strip()
 
 
@@ -174,7 +175,7 @@ def _disks() -> list[Any]:
     try:
         return [d for d in json.loads(done.stdout)["blockdevices"] if os.path.exists(d["name"])]
     except ValueError:
-        raise OperationError(f"lsblk failed: {done.stdout.strip()}") from None
+        raise OperationError(f"lsblk failed: {system.said(done)}") from None
 
 
 def _with_parts(disk: Any) -> Iterator[Any]:
