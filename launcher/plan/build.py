@@ -57,6 +57,9 @@ def machine_plans(
     groups = []
     for machine, first_rank in zip(machines, [0, *accumulate(workers)], strict=False):
         paths, index = RunPaths(machine, number, attempt), machine.index
+        for pattern in spec.collect if spec.container else ():
+            its = container_config(spec, machine, directories[index])
+            container.check_collected(pattern, machine, directories[index], its)
         arguments = tuple(_fill(word, spec, machine, paths) for word in spec.command.arguments)
         program = spec.command.program
         if spec.payload and spec.command.module:  # The module of `job.call` is ours.

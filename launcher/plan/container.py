@@ -1,11 +1,13 @@
 """A machine's container, and the shell text that runs a script in it."""
 
+import posixpath
 from collections.abc import Sequence
 
 from ..common import containers
 from ..common.containers import DOCKER, same_path
 from ..common.protocol.containers import ContainerConfig
 from ..common.protocol.storage import DATA_MOUNT, SHARED_MOUNT
+from ..errors import UsageError
 from ..spec import command
 from ..spec.container import Container, mount
 from . import shell
@@ -41,6 +43,21 @@ def config(
         "variables": [name for name in machine.identity if name != _GPU_SHARE],
         "may_sudo": may_sudo,
     }
+
+
+def check_collected(pattern: str, machine: Facts, directory: str, its: ContainerConfig) -> None:
+    """Refuse a --collect path outside the mounts: what is written there goes with the container."""
+    if pattern.startswith("/") and not machine.home.startswith("/"):
+        return  # A dry run that has not asked the host for its home cannot tell.
+    from_home = pattern == "~" or pattern.startswith("~/")
+    path = posixpath.join(*((machine.home, pattern[2:]) if from_home else (directory, pattern)))
+    path = posixpath.normpath(path)
+    folders = [*(each["source"] for each in its["mounts"]), *its["if_present"]]
+    if not any(containers.is_within(path, folder) for folder in folders):
+        raise UsageError(
+            f"--collect {pattern}: what the script writes there would go with its container",
+            "Write in the working folder or $GPULAUNCH_OUTPUT_DIR, or add a --container-mount.",
+        )
 
 
 def commands(machine: Facts, its: ContainerConfig) -> list[str]:

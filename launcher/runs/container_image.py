@@ -34,7 +34,8 @@ def checked(
     except image_registry.Refused:
         if login:
             problem = f"the registry refused the login of {wanted.user} for {name}"
-            raise UsageError(f"{problem}, or has no such image", LOG_IN) from None
+            unset = "If the login is for another registry, and the image is public, unset them."
+            raise UsageError(f"{problem}, or has no such image", LOG_IN, unset) from None
         if is_rented:
             _require_keys(name, cloud, may_have_role, secrets)
         return wanted

@@ -41,6 +41,9 @@ def test_a_name_is_read_as_docker_reads_it(typed, meant):
         ("--container-option=--net host", "decides --net itself"),
         ("--container-option=-eTOKEN=hunter2", "Use --env or --secret"),
         ("--container-option=SYS_PTRACE", "together with its value"),
+        ("--collect=~/results", "would go with its container"),
+        ("--collect=../results", "would go with its container"),
+        ("--collect=/tmp/*.pt", "add a --container-mount"),
         ("--container=none", "there is no --container for it"),
     ],
 )
@@ -49,6 +52,16 @@ def test_a_slip_is_refused_by_the_dry_run(cli, option, said):
     usual = ("--cloud=aws", "--gpus=T4", "--container=a", "--container-mount=/a", "--dry-run")
     error = cli("run", *usual, option, "--", "train.py", status=2).stderr
     assert said in error and "hunter2" not in error
+
+
+def test_what_a_container_shares_with_its_machine_may_be_collected(cli):
+    write("train.py")
+    write("hosts.txt", "a\n")
+    run = ("run", "--dry-run", "--container=a", "--container-mount=~/kept:/out")
+    paths = [f"--collect={path}" for path in ("*.pt", ".", "~/kept/*", "/home/ubuntu/kept")]
+    cli(*run, *paths, "--cloud=aws", "--gpus=T4", "--", "train.py")
+    cli(*run, *paths, "--hosts=hosts.txt", "--", "train.py")
+    cli(*run, "--collect=~/other", "--hosts=hosts.txt", "--", "train.py", status=2)
 
 
 def test_the_dry_run_shows_the_engines_commands_and_no_password(cli):

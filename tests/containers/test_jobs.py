@@ -46,6 +46,11 @@ def test_up_gives_a_job_a_container_that_exec_ssh_and_runs_share(cli, bed, engin
     assert engines.docker(host, "ps -aq") == ""
     cli("start", "job")
     assert "is gone" in cli("exec", "job", "--", "test $OF_IMAGE -a ! -e /installed").stdout
+    engines.docker(host, "rm -f $(/usr/local/bin/docker ps -q)")
+    engines.docker(host, "rmi $(/usr/local/bin/docker images -q)")
+    assert "repeat `gpulaunch up`" in cli("exec", "job", "--", "true", status=1).stdout
+    cli("up", "job", *options)
+    assert cli("exec", "job", "--", "echo $OF_IMAGE").stdout == "yes\n"
     cli("down", "job")
     assert engines.docker(host, "ps -aq") == "" and engines.docker(host, "images -q")
     assert not [path for path in host.files() if "gpulaunch" in path or "docker" in path]

@@ -30,7 +30,7 @@ def test_a_replacement_gets_an_engine_a_fresh_login_and_the_same_image(
     engines.offer_to(cloud, is_installed=False)
     digest = registry.push("train:1")
     options = ("--role", "trainer", "--container", f"{logins.name}/train:1", *ON_CLOUD_HOSTS)
-    drill.start(*on(cloud), *options).training()
+    drill.start(*on(cloud), *options, "--container-mount", "~/.cache/new").training()
     drill.save()
     drill.backed_up()
     registry.push("train:1", parts=[])  # The tag moves, and the client cannot ask this registry.

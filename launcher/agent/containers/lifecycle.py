@@ -121,7 +121,12 @@ def _ensure(agent_dir: AgentPaths, config: ContainerConfig, run: str | None) -> 
         return container
     if old:
         _remove(agent_dir, old)
-    engine = engines.find(config["image"], config["may_sudo"])[0]
+    engine, found = engines.find(config["image"], config["may_sudo"])
+    if not found:  # The engine would pull it, with no login, no progress and too little time.
+        raise OperationError(
+            f"the machine no longer has {config['image']}",
+            "To pull it again, repeat `gpulaunch up` or `run` with its --container options.",
+        )
     name = f"gpulaunch-{agent_dir.mark()[:-1]}"
     container = {**wanted, "engine": engine, "name": name}
     save_json(agent_dir.container("state"), container)  # First, so that it is sure to be removed.
@@ -141,6 +146,11 @@ def _ensure(agent_dir: AgentPaths, config: ContainerConfig, run: str | None) -> 
 def _mounts(agent_dir: AgentPaths, config: ContainerConfig) -> list[Mount]:
     """Return all mounts. What is reached through a link is also needed where the link leads."""
     for mount in config["mounts"]:
+        # A rented machine is new, and set-up comes too late to make a folder such as a cache.
+        is_in_home = containers.is_within(mount["source"], os.path.expanduser("~"))
+        if config["may_sudo"] and is_in_home and not mount["is_read_only"]:
+            with suppress(OSError):  # It may be there, even as a file.
+                os.makedirs(mount["source"])
         if not os.path.exists(mount["source"]):
             raise bad_input(f"--container-mount: the machine has no {mount['source']}")
     mounts = list(config["mounts"])
