@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from gpulaunch.diagnosis import checks, network
+import gpulaunch
+from gpulaunch.diagnosis import checks, health_check, network
 from gpulaunch.diagnosis.checks import HealthReport
 from gpulaunch.plan.facts import Facts
-from support import write
+from support import processes_with, unique_sleep, write
 
 SMI = """#!/bin/sh
 case $1 in
@@ -144,3 +145,12 @@ def test_doctor_refuses_what_makes_no_sense(cli):
     assert "takes no NAME" in cli("doctor", "job", "--region", "x", status=2).stderr
     cli("up", "job")
     assert "two machines or more" in cli("doctor", "job", "--network", status=2).stderr
+
+
+def test_a_check_that_does_not_end_is_stopped(project):
+    job, sleep = gpulaunch.make_job("job"), unique_sleep()
+    conn = job.tasks[0]._conn
+    assert health_check.run_bounded(conn, "echo a; sleep .3; echo b", 600) == "a\nb\n"
+    assert health_check.run_bounded(conn, sleep, 1) == "\nit did not end within 1 s"
+    assert not processes_with(sleep)
+    job.kill()
