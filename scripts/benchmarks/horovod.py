@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gpulaunch_training.horovod as hvd
 from gpulaunch_training.imagenet.resnet import ResNet
 
-TARGET = 1.15
+TARGET = 1.1
 WORKERS = 2
 
 

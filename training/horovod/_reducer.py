@@ -1,21 +1,23 @@
-"""Summing gradients in buckets, each sent as soon as the backward pass has filled it."""
+"""Summing gradients in buckets, each sent as soon as the backward pass has filled it.
+
+A bucket is matched and checked like any other operation, until the steady path is open to it.
+"""
 
 from __future__ import annotations
 
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ._exchanges import headroom
-from .basics import membership
+from ._matching import Matcher
+from ._operations import Allreduce, Layout, Op, Request, headroom
 from .compression import Compressor, FP16Compressor
 from .exceptions import exchanging
 
@@ -35,16 +37,43 @@ class Method:
     before: float
     after: float
     """The factors for a gradient before it is sent, and for the sum."""
-    sparse_as_dense: bool
+    keeps_dense: bool
+    """Whether a sparse gradient, which travels as a dense one, stays dense."""
     needs_headroom: bool = False
+
+
+@dataclass(frozen=True)
+class _Gradients(Allreduce):
+    """The sum of a bucket."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    factors: tuple[float, ...] = ()
+
+    kind = "the gradient"
+
+    def facts(self) -> dict[str, object]:
+        shapes = {f"the shape of {name}": shape for name, shape in self.shapes}
+        order = [name for name, _ in self.shapes]
+        return {**shapes, "the order": order, "the factors before and after the sum": self.factors}
 
 
 class Reducer:
     """All workers send the buckets in one order, whatever order their gradients come in."""
 
-    def __init__(self, weights: Sequence[Tensor], method: Method, passes: int) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        names: Mapping[int, str],
+        method: Method,
+        passes: int,
+        matcher: Matcher,
+    ) -> None:
+        """`names` are by the weights' ids."""
         self.passes = passes
-        self._buckets = [_Bucket(members, method) for members in _grouped(weights[::-1])]
+        self._buckets = [_Bucket(part, names, method, matcher) for part in _grouped(weights[::-1])]
+        self._matcher = matcher
+        self._token = object()  # Stands for this reducer, without keeping it alive.
+        self._is_steady = False
         self._kinds = {id(weight): (weight.device, weight.dtype) for weight in weights}
         self._counts: dict[int, int] = {}
         self._sent = 0
@@ -68,23 +97,33 @@ class Reducer:
                 )
             bucket.ready += count == self.passes
             while self._sent < len(self._buckets) and self._buckets[self._sent].is_full():
-                self._buckets[self._sent].send()
-                self._sent += 1
+                self._send_next()
 
     def finish(self, keep: bool = True) -> None:
         """Send what is left and wait. With `keep`, the results replace the gradients."""
-        for bucket in self._buckets[self._sent :]:
-            bucket.send()
+        while self._sent < len(self._buckets):
+            self._send_next()
         self._sent = 0
         self._counts.clear()
         for bucket in self._buckets:
+            bucket.ready = 0
+        for bucket in self._buckets:
             bucket.receive(keep)
+        self._matcher.steady.last_optimizers.append(self._token)
 
     def discard(self) -> None:
         # Workers may have sent different numbers of buckets, so all send the rest.
         if any(bucket.ready for bucket in self._buckets):
             self.finish(keep=False)
         self._counts.clear()
+
+    def _send_next(self) -> None:
+        if self._sent == 0:
+            self._is_steady = self._matcher.steady.is_open_to(self._token)
+            if self._is_steady:
+                self._matcher.begin_steady_step(tuple(bucket.layout for bucket in self._buckets))
+        self._buckets[self._sent].send(self._is_steady)
+        self._sent += 1
 
 
 def _on_gradient(owner: weakref.ref[Reducer], home: weakref.ref[_Bucket], weight: Tensor) -> None:
@@ -94,10 +133,17 @@ def _on_gradient(owner: weakref.ref[Reducer], home: weakref.ref[_Bucket], weight
 
 
 class _Bucket:
-    def __init__(self, weights: list[Tensor], method: Method) -> None:
+    layout: Layout  # Of what it last sent.
+
+    def __init__(
+        self, weights: list[Tensor], names: Mapping[int, str], method: Method, matcher: Matcher
+    ) -> None:
         self.weights = weights
         self.ready = 0
-        self._method = method
+        self._method, self._matcher = method, matcher
+        shapes = tuple((names[id(weight)], tuple(weight.shape)) for weight in weights)
+        self._sum = _Gradients(Op.Sum, shapes=shapes, factors=(method.before, method.after))
+        self._sparse_dims: dict[int, int] = {}
         self._versions: list[int | None] = []
         self._under_way: Any = None
 
@@ -105,7 +151,7 @@ class _Bucket:
         return self.ready == len(self.weights)
 
     @torch.no_grad()
-    def send(self) -> None:
+    def send(self, is_steady: bool) -> None:
         gradients = [weight.grad for weight in self.weights]
         self._versions = _versions(gradients)
         sources = [
@@ -116,15 +162,20 @@ class _Bucket:
         if (factor := self._method.before / self._share) != 1:
             self._flat.mul_(factor)
         message, context = self._method.compression.compress(self._flat)
-        with exchanging():
-            work = dist.all_reduce(message, group=membership().gradient_group, async_op=True)
-        self._under_way = work, message, context
+        if is_steady:
+            with exchanging():
+                wait = self._matcher.steady.send(message).wait
+        else:
+            self.layout = Layout.of(message)
+            request = Request(f"{self._sum.shapes[0][0]}.grad", self._sum, (self.layout,))
+            wait = self._matcher.start(request, [message]).result
+        self._under_way = wait, message, context
 
     @torch.no_grad()
     def receive(self, keep: bool) -> None:
-        (work, message, context), self._under_way, self.ready = self._under_way, None, 0
+        (wait, message, context), self._under_way = self._under_way, None
         with exchanging():
-            work.wait()
+            wait()
         if keep:
             total = self._method.compression.decompress(message, context)
             torch.mul(total, self._method.after * self._share, out=self._flat)
@@ -143,8 +194,12 @@ class _Bucket:
             if gradient is not None and not gradient.is_sparse:
                 targets.append(gradient)
                 sources.append(part)
-            elif gradient is not None and not self._method.sparse_as_dense:
-                weight.grad = part.to_sparse(gradient.sparse_dim())
+                continue
+            # Remembered for a step in which this worker does not use the weight.
+            if gradient is not None and not self._method.keeps_dense:
+                self._sparse_dims[id(weight)] = gradient.sparse_dim()
+            if id(weight) in self._sparse_dims:
+                weight.grad = part.to_sparse(self._sparse_dims[id(weight)])
             elif weight.requires_grad:
                 weight.grad = part.clone()
         if targets:
@@ -154,7 +209,7 @@ class _Bucket:
     def _share(self) -> int:
         is_halved = self._method.compression is FP16Compressor
         sent = torch.float16 if is_halved else self._flat.dtype
-        return headroom(sent) if self._method.needs_headroom else 1
+        return headroom(sent, self._matcher.group.size) if self._method.needs_headroom else 1
 
     @cached_property
     def _flat(self) -> Tensor:

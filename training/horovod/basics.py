@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,10 +12,15 @@ import torch.distributed as dist
 from .._lifecycle import leave_quietly
 from .._placement import find_placement
 from .._world import World, current_world, open_group, refuse_cpu_fallback
-from .exceptions import unsupported
-
-# Horovod waits for ever, and scripts rely on that while rank 0 evaluates or prepares data.
-_PATIENCE = timedelta(days=1)
+from .exceptions import NotInitialized, unsupported
+from .process_sets import (
+    PATIENCE,
+    ProcessSet,
+    add_process_set,
+    close_all,
+    global_process_set,
+    open_all,
+)
 
 
 @dataclass
@@ -26,36 +30,41 @@ class Membership:
     world: World
     local_ranks: list[int]
     local_sizes: list[int]
-    gradient_group: Any
-    """Apart from the script's own exchanges, which may fall between a worker's gradients."""
-    is_open: bool = True
 
 
 _membership: Membership | None = None
 
 
-def init(comm: object = None, process_sets: object = None) -> None:
+def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Join the workers. This chooses no GPU: each tensor is sent from the device that it is on."""
     global _membership
-    if comm is not None or process_sets:
-        raise unsupported("subsets of workers (comm and process_sets)")
+    if comm is not None:
+        raise unsupported("comm; use process_sets")
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
+        process_sets = None  # Sets can always be added.
     _membership = _membership or _join()
-    _membership.is_open = True
+    open_all()
+    for place in (rank, size, local_rank, local_size, cross_rank, cross_size):
+        os.environ[f"HOROVOD_{place.__name__.upper()}"] = str(place())
+    for process_set in process_sets or ():
+        if process_set.process_set_id is None:
+            add_process_set(process_set)
 
 
 def shutdown() -> None:
     """The groups last until the process ends, because torchrun's store cannot serve them twice."""
-    if _membership:
-        _membership.is_open = False
+    close_all()
 
 
 def is_initialized() -> bool:
-    return _membership is not None and _membership.is_open
+    return global_process_set.process_set_id is not None
 
 
 def membership() -> Membership:
-    if _membership is None or not _membership.is_open:
-        raise ValueError("Horovod has not been initialized; call hvd.init() first")
+    if _membership is None or not is_initialized():
+        raise NotInitialized
     return _membership
 
 
@@ -117,7 +126,7 @@ def _join() -> Membership:
     placement = find_placement(os.environ)
     if not dist.is_initialized():
         with_gpus = torch.cuda.is_available() and nccl_built()
-        open_group(placement, "cpu:gloo,cuda:nccl" if with_gpus else "gloo", timeout=_PATIENCE)
+        open_group(placement, "cpu:gloo,cuda:nccl" if with_gpus else "gloo", timeout=PATIENCE)
         leave_quietly(close_group=not with_gpus)
     world = current_world()
     if world.device.type != "cpu":
@@ -125,7 +134,4 @@ def _join() -> Membership:
             "the script's own process group cannot send tensors on the CPU\n"
             "  Leave it to hvd.init(), or give it the backend 'cpu:gloo,cuda:nccl'."
         )
-    # Before the exchanges, so that no worker can exit while another is still connecting.
-    group = dist.new_group(timeout=_PATIENCE) if world.size > 1 else None
-    local_ranks = world.gather(placement.local_rank)
-    return Membership(world, local_ranks, world.gather(placement.local_size), group)
+    return Membership(world, world.gather(placement.local_rank), world.gather(placement.local_size))

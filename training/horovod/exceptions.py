@@ -5,13 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_INSTEAD = {
-    "join": "give every worker the same number of steps, as ElasticSampler does",
-    "SyncBatchNorm": "use torch.nn.SyncBatchNorm",
-    "start_timeline": "use torch.profiler",
-    "ProcessSet": "use torch.distributed.new_group",
-    "add_process_set": "use torch.distributed.new_group",
-}
+_INSTEAD = dict.fromkeys(("start_timeline", "stop_timeline"), "use torch.profiler")
 
 
 class HorovodInternalError(RuntimeError):
@@ -22,12 +16,34 @@ class BrokenGroup(HorovodInternalError):
     """The failure came from torch, so the process group cannot be used again."""
 
 
+class MismatchError(HorovodInternalError, ValueError):
+    """The ranks' calls do not fit together. All get this error, and no tensor has been changed."""
+
+
+class NotInitialized(ValueError):
+    def __init__(self, message: str = "Horovod has not been initialized; call hvd.init() first"):
+        super().__init__(message)
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Raised only by a real Horovod, when it was built for another release of a framework."""
+
+    def __init__(self, name: str, version: str, installed_version: str) -> None:
+        super().__init__(get_version_mismatch_message(name, version, installed_version))
+        self.name, self.version, self.installed_version = name, version, installed_version
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The set of workers is about to change."""
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__("the set of workers is about to change")
         self.skip_sync = skip_sync
+
+
+def get_version_mismatch_message(name: str, version: str, installed_version: str) -> str:
+    """A real Horovod's other modules import this from here."""
+    return f"Horovod was built for {name} {installed_version}, and this is {version}: reinstall it"
 
 
 @contextmanager

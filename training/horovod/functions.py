@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 
 from .._pickling import dump
-from . import _exchanges
+from ._operations import Allgather, Broadcast
 from .basics import rank
-from .mpi_ops import broadcast, broadcast_, broadcast_async_
+from .mpi_ops import Call, broadcast_
+from .process_sets import ProcessSet, global_process_set
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
-    """In place. Takes a state dict, named parameters or plain parameters."""
-    if isinstance(params, Mapping):
-        values = [params[name] for name in sorted(params)]
-    else:
-        values = [item[1] if isinstance(item, tuple) else item for item in params]
+    """Broadcast a state dict, named parameters or plain parameters in place: all, or none."""
+    items = params.items() if isinstance(params, Mapping) else params
+    pairs = [item if isinstance(item, tuple) else ("", item) for item in items]
     # A module's extra state, which may be anything, cannot be changed through its state dict.
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    for handle in [broadcast_async_(tensor, root_rank) for tensor in tensors]:
-        handle.result()
+    named = [(str(name), value) for name, value in pairs if isinstance(value, Tensor)]
+    named.sort(key=lambda pair: pair[0])
+    names, tensors = [name for name, _ in named], [tensor for _, tensor in named]
+    call = Call(Broadcast(int(root_rank)), "parameters")
+    call.start(tensors, in_place=True, labels=names).result()
 
 
 def broadcast_optimizer_state(
@@ -36,24 +37,36 @@ def broadcast_optimizer_state(
         optimizer.load_state_dict(state)
 
 
-def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    return share(obj, root_rank, None)
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    return share(obj, root_rank, None, name, process_set)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Every worker's object, in rank order."""
-    content = _encoded(obj)
-    counts = _exchanges.row_counts(content)
-    joined = _exchanges.gather(content, counts).result()
-    return [_decoded(part, None) for part in torch.split(joined, counts)]
+    handle = Call(Allgather(), name or "object").start([_encoded(obj)])
+    [joined] = handle.result()
+    return [_decoded(part, None) for part in torch.split(joined, handle.match.rows(0))]
 
 
-def share(obj: Any, root_rank: int, device: str | None) -> Any:
+def share(
+    obj: Any,
+    root_rank: int,
+    device: str | None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
     """The root keeps its object. The others' copies have their tensors on `device`, if given."""
-    is_root = rank() == root_rank
+    is_root, arguments = rank() == root_rank, (root_rank, name or "object", process_set)
     content = _encoded(obj) if is_root else torch.empty(0)
-    length = int(broadcast(torch.tensor(len(content)), root_rank))
-    content = broadcast_(content if is_root else torch.empty(length, dtype=torch.uint8), root_rank)
+    length = int(broadcast_(torch.tensor(len(content), device="cpu"), *arguments))
+    if not is_root:
+        content = torch.empty(length, dtype=torch.uint8, device="cpu")
+    broadcast_(content, *arguments)
     return obj if is_root else _decoded(content, device)
 
 

@@ -14,7 +14,13 @@ import torch.distributed as dist
 
 from ..._lifecycle import write_complete_mark
 from ..basics import rank
-from ..exceptions import BrokenGroup, HorovodInternalError, HostsUpdatedInterrupt, exchanging
+from ..exceptions import (
+    BrokenGroup,
+    HorovodInternalError,
+    HostsUpdatedInterrupt,
+    MismatchError,
+    exchanging,
+)
 from ..mpi_ops import barrier
 from ._last_words import before_termination
 from ._ledger import Ledger
@@ -118,7 +124,7 @@ def _through_resets(function: Callable[[], T], state: TorchState, ledger: Ledger
         except HostsUpdatedInterrupt as interrupt:
             _meet()
             skip_sync = interrupt.skip_sync
-        except BrokenGroup:
+        except (BrokenGroup, MismatchError):  # A reset would mend neither.
             raise
         except HorovodInternalError:
             _meet()

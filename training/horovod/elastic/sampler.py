@@ -13,37 +13,54 @@ from ..basics import rank, size
 class ElasticSampler(Sampler[int]):
     """Like DistributedSampler, but after a reset it leaves out the batches that were recorded."""
 
+    processed_num: int
+
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
         self.set_epoch(0)
 
+    @property
+    def processed_num_samples(self) -> int:
+        return self.processed_num
+
+    @processed_num_samples.setter
+    def processed_num_samples(self, count: int) -> None:
+        self.processed_num = count
+
+    @property
+    def remaining_indices(self) -> list[int]:
+        """What was left of the epoch at the last reset, for all workers."""
+        order = list(range(len(self.dataset)))
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        return order[self._start :]
+
     def set_epoch(self, epoch: int) -> None:
         """Forget the recorded batches. Call it when an epoch ends, not when one resumes."""
-        self.load_state_dict({"epoch": epoch, "processed_num_samples": 0})
+        self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Count the next batch, of every worker, as done."""
-        self.processed_num_samples += batch_size * self.num_replicas
+        self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "processed_num_samples": self.processed_num_samples}
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         self.epoch = state_dict["epoch"]
-        self.processed_num_samples: int = state_dict["processed_num_samples"]
+        # The first release stored it under the longer name.
+        key = "processed_num" if "processed_num" in state_dict else "processed_num_samples"
+        self.processed_num = state_dict[key]
         self.reset()
 
     def reset(self) -> None:
         self.rank, self.num_replicas = rank(), size()
-        self._start = min(self.processed_num_samples, len(self.dataset))
+        self._start = min(self.processed_num, len(self.dataset))
         self.num_samples = -((self._start - len(self.dataset)) // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        order = list(range(len(self.dataset)))
-        if self.shuffle:
-            random.Random(self.seed + self.epoch).shuffle(order)
-        left = order[self._start :]
+        left = self.remaining_indices
         # Going round again gives every worker the same number.
         places = range(self.rank, self.total_size, self.num_replicas)
         return (left[place % len(left)] for place in places)
