@@ -65,6 +65,7 @@ prepare_test_programs() {
     unpack_container_engines || echo "Could not fetch Docker and Podman" >&2
     install_from_conda_forge conda:conda python38:python=3.8 openmpi5:openmpi=5 rclone:rclone \
         seaweedfs:seaweedfs
+    install_horovod_frameworks
 }
 
 # Each argument is NAME:PACKAGE, and gets the environment $venv/tools/NAME.
@@ -81,15 +82,29 @@ install_from_conda_forge() {
     done
 }
 
-# The oldest releases that auto-resume supports. Tests put the folder before the current ones.
-install_oldest_frameworks() {
-    local folder=$venv/tools/oldest-frameworks
+# The first argument names the folder $venv/tools/NAME, and the others are for pip. Tests put such a
+# folder before the installed packages.
+install_packages() {
+    local name=$1 folder=$venv/tools/$1
+    shift
     [[ -f $folder.done ]] && return
-    echo "Installing transformers 4.57 and lightning 2.4" >&2
+    echo "Installing $name" >&2
     rm -rf "$folder"
-    "$venv/bin/python" -m pip install --quiet --no-deps --target "$folder" 'transformers==4.57.*' \
-        'huggingface_hub==0.36.*' 'tokenizers==0.22.*' 'lightning==2.4.*' >&2 &&
+    "$venv/bin/python" -m pip install --quiet --target "$folder" "$@" >&2 &&
         touch "$folder.done" || echo "That failed" >&2
+}
+
+# The oldest releases that auto-resume supports.
+install_oldest_frameworks() {
+    install_packages oldest-frameworks --no-deps 'transformers==4.57.*' 'huggingface_hub==0.36.*' \
+        'tokenizers==0.22.*' 'lightning==2.4.*'
+}
+
+# The last Lightning with a Horovod strategy, which needs pkg_resources; and Keras 3.
+# Outside a site-packages, job.call would take them for the user's own modules, and send them.
+install_horovod_frameworks() {
+    install_packages lightning1/site-packages --no-deps 'pytorch-lightning==1.9.5' 'setuptools<81'
+    install_packages keras3/site-packages --no-deps 'keras==3.*' h5py ml_dtypes namex optree
 }
 
 # Tests need only its schema validator. Installing the package would enable its boot services.

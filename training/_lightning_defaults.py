@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
 
@@ -21,11 +22,21 @@ def adapt_trainer(module: Any) -> None:
 
     @functools.wraps(init)
     def adapted_init(*args: Any, **options: Any) -> None:
-        if _is_one(options.get("devices")) and options.get("strategy") in (None, "auto"):
+        strategy = options.get("strategy")
+        is_alone = _is_one(options.get("devices")) and strategy in (None, "auto")
+        if is_alone or _is_horovod(strategy):
             options.setdefault("num_nodes", 1)
         init(*args, **options)
 
     module.Trainer.__init__ = adapted_init
+
+
+def _is_horovod(strategy: Any) -> bool:
+    """Return whether Lightning 1 will use Horovod, with which it refuses any `num_nodes`."""
+    if strategy is None:
+        has_strategy = any(name.endswith(".strategies.horovod") for name in list(sys.modules))
+        return has_strategy and "HOROVOD_RANK" in os.environ
+    return bool(getattr(strategy, "strategy_name", strategy) == "horovod")
 
 
 def _is_one(devices: Any) -> bool:

@@ -20,6 +20,8 @@ import traceback
 from contextlib import suppress
 from typing import IO, Any
 
+from . import _horovod_variables
+
 
 def main(payload: str) -> None:
     payload = os.path.join(os.path.dirname(os.path.abspath(__file__)), payload)
@@ -27,6 +29,7 @@ def main(payload: str) -> None:
         about = json.load(file)
     if about["size"] and not _take_part(about["size"]):
         return
+    _horovod_variables.set_all()
     if caller := os.environ.pop("GPULAUNCH_CALLER", None):
         threading.Thread(target=_end_with, args=[int(caller)], daemon=True).start()
     outcome = _Outcome()

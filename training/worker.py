@@ -21,7 +21,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any
 
-from . import _git, _rendezvous, _standby, _trackers
+from . import _git, _horovod_variables, _rendezvous, _standby, _trackers
 from ._stop_awareness import StopAwareness
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -30,6 +30,7 @@ _EVIDENCE_POLLS = 120  # A large process takes long to die after the kernel has 
 
 
 def main(argv: list[str]) -> int:
+    _horovod_variables.set_all()
     folder = os.environ.get("GPULAUNCH_LOG_DIR", "")
     if not os.path.isdir(folder):
         return _shell_status(_run(argv, None, None)["code"])

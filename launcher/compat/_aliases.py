@@ -13,15 +13,16 @@ _STAND_INS = {
     r"(ncluster|fastgpu)\.u": f"{__package__}.ncluster.aws_util",
     r"fastgpu\.fastgpu_globals": f"{__package__}.ncluster.ncluster_globals",
     r"fastgpu(?=\.)": f"{__package__}.ncluster",
-    r"horovod\.torch": "gpulaunch_training.horovod",
-    r"horovod\.common\.exceptions": "gpulaunch_training.horovod.exceptions",
-    **{name: f"{__package__}.{name}" for name in ("ncluster", "fastgpu", "sparkdl", "horovod")},
+    r"horovod(?=$|\.spark$)": f"{__package__}.horovod",
+    **{name: f"{__package__}.{name}" for name in ("ncluster", "fastgpu", "sparkdl")},
 }
 
 
 def install() -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+        # It serves the rest of Horovod, as it does under `gpulaunch run --horovod`.
+        horovod = import_module("gpulaunch_training.aliases.horovod")
+        sys.meta_path[:0] = [_Finder(), horovod.Finder()]
 
 
 class _Finder(MetaPathFinder, Loader):

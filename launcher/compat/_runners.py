@@ -54,7 +54,7 @@ def call(
     logs = Path(tempfile.mkdtemp(prefix="call-", dir=state_dir.folder("logdirs")))
     size = size or _local_call.default_size()
     session.say(f"Starting {count_text(size, 'worker')} on this computer. The logs are in {logs}")
-    return _local_call.call(wanted, size, dict(env), listener, logs)
+    return _local_call.call(wanted, size, {**env, "HOROVOD_SIZE": str(size)}, listener, logs)
 
 
 def _on_job(

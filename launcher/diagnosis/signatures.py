@@ -81,6 +81,16 @@ _SIGNATURES = (
     ),
     Signature(
         "import_error",
+        r"^ModuleNotFoundError: gpulaunch does not provide horovod\.",
+        "Only a real Horovod has that, and it needs --launcher mpirun.",
+    ),
+    Signature(
+        "import_error",
+        r"^ModuleNotFoundError: No module named 'horovod'",
+        "Pass --horovod, and gpulaunch's own is used. There is nothing to install.",
+    ),
+    Signature(
+        "import_error",
         r"^(ModuleNotFoundError|ImportError)\b|: No module named ",
         "Install it with --setup, or choose the environment with --conda-env or --venv.",
     ),

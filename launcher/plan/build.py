@@ -226,6 +226,7 @@ def _environment(
         "PYTHONUNBUFFERED": "1",
         **nccl.environment(machine, workers, spec.nccl_preset),
         **frameworks.environment(spec, machine, workers),
+        **({"HOROVOD_SIZE": str(sum(workers))} if spec.horovod else {}),
         **launch.env,
     }
     env = shell.overlay(ours, shell.user_variables(spec.env))

@@ -79,7 +79,7 @@ class RunSpec:
     nccl_preset: str = setting("default", kinds.choice("nccl_preset", NCCL_PRESETS), WORKERS,
         help="NCCL's settings, for old images.")
     horovod: bool = setting(False, kinds.SWITCH, WORKERS,
-        help="Make `import horovod.torch` find gpulaunch's own.")
+        help="Make `horovod.torch` and `horovod.keras` gpulaunch's own.")
     skip_checks: bool = setting(False, kinds.SWITCH, WORKERS,
         help="Do not check GPUs, disks and the network first.")
     allow_missing_gpus: bool = setting(False, kinds.SWITCH, WORKERS, earlier=True,

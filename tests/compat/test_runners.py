@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -83,6 +84,52 @@ def test_spark_run_returns_every_ranks_result():
     options = {"env": {"X": "y"}, "stdout": out, "prefix_output_with_timestamp": True}
     assert horovod.spark.run(main, (1,), {"b": 9}, 3, **options) == [(n, "y") for n in (10, 11, 12)]
     assert re.search(r"\d\d:\d\d:\d\d \d{4} \[r2\] hello", out.getvalue())
+
+
+def test_horovod_run_needs_a_job_for_other_hosts():
+    def main(word):
+        return [word, *(os.environ[f"HOROVOD_{name}"] for name in ("RANK", "SIZE", "CROSS_RANK"))]
+
+    results = horovod.run(main, ["x"], np=2, hosts="localhost:2", use_gloo=True)
+    assert results == [["x", "0", "2", "0"], ["x", "1", "2", "0"]]
+    with pytest.raises(gpulaunch.UsageError, match="GPULAUNCH_JOB=pool"):
+        horovod.run(main, ["x"], num_proc=2, hosts="a:1,b:1")
+
+
+def test_a_real_horovod_serves_what_is_not_provided(script, project):
+    """This one has the real one's layout, and finds no other worker, as under torchrun."""
+    basics = (
+        "class HorovodBasics:\n    def init(self, comm=None): pass\n    def size(self): return 1"
+    )
+    binding = """
+        from horovod.common.basics import HorovodBasics
+        from horovod.common.exceptions import HorovodVersionMismatchError
+        from horovod.common.exceptions import get_version_mismatch_message
+        init, maker = HorovodBasics().init, "real"
+        """
+    for name in ("", "common/", "torch/"):
+        write(f"site-packages/horovod/{name}__init__.py", "raise SystemExit('not to be loaded')")
+    write("site-packages/horovod/common/basics.py", basics)
+    write("site-packages/horovod/tensorflow/__init__.py", textwrap.dedent(binding))
+    write("site-packages/horovod/tensorflow/keras.py", "from horovod.tensorflow import *")
+    write("site-packages/keras-3.dist-info/METADATA", "Name: keras\nVersion: 3.1")
+    text = """
+        import pytest, sparkdl
+
+        def main(has_keras_2):
+            if has_keras_2:
+                os.environ["TF_USE_LEGACY_KERAS"] = "1"
+                import horovod.tensorflow.keras as hvd
+            else:
+                import horovod.tensorflow as hvd
+            with pytest.raises(RuntimeError, match=r"1 of the 2 workers\\s+It needs mpirun"):
+                hvd.init()
+            return hvd.maker
+
+        print([sparkdl.HorovodRunner(np=2).run(main, has_keras_2=old) for old in (True, False)])
+        """
+    done = script(text, env={"PYTHONPATH": str(project / "site-packages")})
+    assert done.stdout == "['real', 'real']\n"
 
 
 @pytest.mark.parametrize(

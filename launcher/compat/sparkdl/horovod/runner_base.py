@@ -12,6 +12,8 @@ from . import _IS_WORKER, _MARK
 
 _VERBOSITIES = ("all", "log_callback_only")
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_ALONE |= {f"HOROVOD_{among}RANK": "0" for among in ("", "LOCAL_", "CROSS_")}
+_ALONE |= {f"HOROVOD_{among}SIZE": "1" for among in ("", "LOCAL_", "CROSS_")}
 
 
 class HorovodRunner:

@@ -1,1 +1,0 @@
-"""Holds `exceptions`, which is that of gpulaunch_training.horovod."""
