@@ -1,4 +1,4 @@
-"""A command that starts with torchrun, `accelerate launch` or deepspeed.
+"""A command that starts with torchrun, `accelerate launch`, deepspeed or horovodrun.
 
 The launcher is split from the script. Its options about machines and ranks are checked against the
 run and dropped, since each machine gets its own (`plan/launchers.py`). The others are kept.
@@ -13,6 +13,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..formatting import count_text
 from . import command_options as options
+from . import horovodrun
 from .command import Command
 from .run import RunSpec
 
@@ -71,6 +72,10 @@ _READ_HERE = (
 
 def split(command: Command, chosen: str) -> tuple[Command, str]:
     """Return the command with its launcher split off, and the --launcher that it stands for."""
+    if horovodrun.starts(command.program) and chosen != "none":
+        if chosen not in (RunSpec.launcher, "mpirun"):
+            raise UsageError(f"the command starts with horovodrun, but --launcher is {chosen}")
+        return horovodrun.split(command), chosen
     name = command.module or os.path.basename(command.program[0])
     launcher, verb = _PROGRAMS.get(name, ("", ""))
     verbs = (verb,) if verb else ()
@@ -103,6 +108,8 @@ def fitted(spec: RunSpec, machines: int) -> RunSpec:
 
     Raises UsageError for those that contradict a run on this many machines.
     """
+    if horovodrun.starts(spec.command.launcher):
+        return horovodrun.fitted(spec, machines)
     found = spec.command.launcher_options
     for option in found:
         if remedy := _REFUSED.get(options.name(option)):
