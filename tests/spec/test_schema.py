@@ -41,6 +41,8 @@ ONLY_THE_PARSER_KNOWS = {
         "container_option",
         "image",
         "jump_host",
+        "controller",
+        "team_keys",
         "s3_endpoint",
         "oss_endpoint",
         "ssh_range",
