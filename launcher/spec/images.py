@@ -1,5 +1,6 @@
 """The user's own images: the `images` section of the config."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -54,6 +55,13 @@ def parse(section: Value) -> dict[str, dict[str, ImageEntry]]:
             check_typing(image, activate)
             found[cloud][name] = ImageEntry(name, sources, user, activate, owner)
     return found
+
+
+def config_text(cloud: str, entry: ImageEntry) -> str:
+    """Return a config file that has this image, and nothing else."""
+    about = {key: getattr(entry, key) for key in _ABOUT if getattr(entry, key)}
+    section = {entry.name: {**about, cloud: dict(entry.sources)}}
+    return json.dumps({"images": section}, ensure_ascii=False)
 
 
 def _by_region(regions: Mapping[str, Value]) -> dict[str, Value]:

@@ -13,6 +13,7 @@ from ...cluster import commands
 from ...cluster.connection import Connection
 from ...errors import GpulaunchError, UsageError
 from ...formatting import duration_text
+from ...spec import images, settings
 from ...spec.run import RunSpec
 from ..policy_state import Rules
 from . import access
@@ -71,11 +72,21 @@ def install(
     elif registry.capabilities(controller.cloud).provisions:
         owner = registry.roles(controller.cloud).owner(rental_of(spec))
         variables = registry.controllers(controller.cloud).host_variables(owner)
-    for name, data in files.items():
+    for name, data in {**files, **_own_image(spec)}.items():
         conn.agent.make_folders([posixpath.dirname(f"{paths.home}/{name}")])
         conn.agent.write(f"{paths.home}/{name}", data, mode=0o600)
     if not runtime.install(conn, paths, spec, variables):
         say("The controller has this version of gpulaunch, so nothing is installed there.")
+
+
+def _own_image(spec: RunSpec) -> dict[str, bytes]:
+    """Return a config for the controller, if the job's image is named in the user's."""
+    if not registry.capabilities(spec.cloud).provisions:
+        return {}
+    entry = registry.account(spec.cloud).image(rental_of(spec).image)
+    if entry.name not in settings.own_images(spec.cloud):
+        return {}
+    return {"config.yaml": images.config_text(spec.cloud, entry).encode()}
 
 
 def _describe(job: str, host: str) -> Machine:
