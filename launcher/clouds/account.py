@@ -14,7 +14,7 @@ from ..spec.run import is_name
 from .base import STOPPED
 from .billing import NAT_GATEWAY, Bill, Span
 from .rented import controller_tags, limits, offers, release_marker, requirements, ssh_ranges, tags
-from .rented.ledger import Ledger
+from .rented.ledger import ControllerLedger, Ledger
 from .rented.offers import ALL_REGIONS, Market
 from .rented.service import (
     GONE,
@@ -269,10 +269,13 @@ class Account:
         return Volumes(self._service, region, owner)
 
     def allow_ssh(self, job: str, ranges: Sequence[str]) -> list[str]:
-        """Add to who may reach port 22 of a job's machines, and return all who may."""
-        if not (ledger := Ledger.load(self.name, job)):
+        """Add to who may reach port 22 of a job's controller and machines; return all who may."""
+        controllers = ControllerLedger.of_job(self.name, job)
+        own = [each for each in controllers if each.template]
+        ledgers = [*own, *filter(None, [Ledger.load(self.name, job)])] or controllers
+        if not ledgers:
             raise UsageError(f"the job {job} has been released")
-        return ssh_ranges.allow(self._service, ledger, ranges)
+        return [ssh_ranges.allow(self._service, ledger, ranges) for ledger in ledgers][-1]
 
     def extend(self, job: str, seconds: float, cost: float, idle_timeout: float | None) -> None:
         """Move those limits that the job has, tell its machines, and renew their lease.

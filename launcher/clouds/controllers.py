@@ -194,6 +194,17 @@ class Controllers:
                     raise NoCapacity(problem, "Try again later.") from None
                 raise
 
+    def login_advice(self, machine: Machine) -> str:
+        """Return what to try if a running controller does not answer, or ""."""
+        template = self._ledger(machine).template
+        if template and template.rental.ssh_range == Rental().ssh_range:
+            return ""
+        where = "" if template else ", on the computer that started the run"
+        return (
+            f"If this computer's address is outside --ssh-range{where}: "
+            f"gpulaunch allow {machine.job} ADDRESS"
+        )
+
     def stop(self, machine: Machine) -> None:
         """Stop it, so that only its disk bills."""
         ledger = self._ledger(machine)
@@ -331,6 +342,8 @@ class Controllers:
         bill = Bill(job, controller_id, self.cloud)
         ledger = ControllerLedger(self.cloud, job, controller_id, found.owner, bill, found.account)
         ledger.supervises, ledger.patience = job_id, own.max_time or 0
+        if supervised := Ledger.load(self.cloud, job):  # The client's address may be among them.
+            ledger.allowed_ranges = supervised.allowed_ranges
         ledger.save()
         try:
             Renting(self._service, ledger, observer).rent([0], own, found, choose)
@@ -383,7 +396,7 @@ class Controllers:
                 except Unreachable as error:
                     problem = str(error)
         late = f"{machine.label} did not accept a login within {duration_text(boot_seconds())}"
-        raise MachineError(late, problem)
+        raise MachineError(late, problem, self.login_advice(machine))
 
     def _state(self, ledger: ControllerLedger, machine: Machine) -> str:
         listing.refresh(self._service, ledger)

@@ -37,15 +37,18 @@ def connect(controller: Controller) -> Connection:
     assert controller.machine
     try:
         return _logged_in(controller, controller.machine)
-    except MachineError:
+    except MachineError as error:
         if controller.host:
             raise
         machine = _listed(controller)
         if machine.state == STOPPED:
             raise ControllerStopped(f"{controller.label} is stopped") from None
-        if machine.public_address == controller.machine.public_address:
-            raise
-        return _logged_in(controller, machine)
+        if machine.public_address != controller.machine.public_address:
+            return _logged_in(controller, machine)
+        if isinstance(error, Unreachable):
+            advice = registry.controllers(controller.cloud).login_advice(machine)
+            raise Unreachable(str(error), advice) from None
+        raise
 
 
 def connect_again(controller: Controller, check: Callable[[], None] = lambda: None) -> Connection:
