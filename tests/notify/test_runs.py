@@ -97,7 +97,13 @@ def test_a_dry_run_shows_only_labels_and_sends_nothing(cli, project, home, webho
     assert not webhook.tried
 
 
-@pytest.mark.parametrize("url", [f"hooks.slack.com/{TOKEN}", f"slak://{TOKEN}", "https://", ""])
+@pytest.mark.parametrize(
+    "url",
+    [
+        *(f"hooks.slack.com/{TOKEN}", f"slak://{TOKEN}", "https://", ""),
+        *(f"http://127.0.0.1:80a/{TOKEN}", f"http://a..invalid/{TOKEN}"),
+    ],
+)
 def test_a_bad_url_is_refused_and_not_repeated(cli, project, url):
     done = cli(*RUN, "--notify", url, "--", "true", status=2)
     assert "--notify" in done.stderr and TOKEN not in done.stderr

@@ -2,10 +2,12 @@
 
 import email
 import email.policy
+import json
 import socket
 from dataclasses import replace
 
 import pytest
+import requests
 from aiosmtpd.controller import Controller
 
 from gpulaunch.notify import services
@@ -33,17 +35,28 @@ def test_slack_gets_the_users_text_as_text(webhook, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("url", "field"),
+    ("url", "field", "code"),
     [
-        ("https://oapi.dingtalk.com/robot/send?access_token=abc123", ("text", "content")),
-        ("https://open.feishu.cn/open-apis/bot/v2/hook/abc123", ("content", "text")),
+        ("https://oapi.dingtalk.com/robot/send?access_token=abc", ("text", "content"), "errcode"),
+        ("https://qyapi.weixin.qq.com/cgi-bin/webhook/send?key=a", ("text", "content"), "errcode"),
+        ("https://open.feishu.cn/open-apis/bot/v2/hook/abc", ("content", "text"), "code"),
     ],
 )
-def test_a_robots_address_works_as_it_is_copied(webhook, monkeypatch, url, field):
-    redirect(monkeypatch, url, "notify_url", f"http://{webhook.address}/{{token}}")
+def test_a_robots_address_works_as_it_is_copied(webhook, monkeypatch, url, field, code):
+    post = requests.post
+    monkeypatch.setattr(
+        requests, "post", lambda to, **rest: post(f"{webhook.url}/{to.partition('//')[2]}", **rest)
+    )
+    monkeypatch.setattr(services, "_service", pytest.fail)
+    webhook.answer = json.dumps({code: 0}).encode()
     services.send(url, FAILED)
-    assert webhook.paths == ["/abc123"]
+    assert webhook.paths == [f"/{TOKEN}/{url.removeprefix('https://')}"]
     assert webhook.taken[0][field[0]][field[1]].splitlines() == TEXT.splitlines()
+
+    webhook.answer = json.dumps({code: 310000, "msg": f"no keyword for {url}"}).encode()
+    with pytest.raises(NotSent, match=r"^the robot refuses it with the error code 310000$"):
+        services.send(url, replace(FAILED, message="错" * 1000))
+    assert len(webhook.taken[1][field[0]][field[1]].encode()) < 2048
 
 
 def test_mail(webhook):

@@ -15,6 +15,7 @@ class Webhook(ThreadingHTTPServer):
         self.address = f"{address}:{self.server_port}"
         self.url = f"http://{self.address}/{TOKEN}"
         self.status = lambda body: 200
+        self.answer = b"ok"
         self.tried = []
         self.taken = []
         self.paths = []
@@ -46,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Location", self.server.url)
         self.end_headers()
-        self.wfile.write(b"ok")
+        self.wfile.write(self.server.answer)
 
     def log_message(self, *_):
         pass
