@@ -2,16 +2,15 @@
 
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
 
 from ..clouds.base import Observer
-from ..runs.controller.location import RELEASED, RISK, Controller
+from ..runs.controller.location import RELEASED, Controller
 from ..runs.handle import Run, raise_for
-from ..runs.journal import SETUP, WORKER, Source
+from ..runs.journal import SETUP, WORKER, Message, Reader, Source
 from . import console
 from .views import summary
 from .views.output import View
@@ -56,14 +55,21 @@ def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
 def await_hand_over(run: Run) -> None:
     """Return when it is safe to shut this computer, or known that it will not be."""
     console.say("Waiting for the controller to take over. Ctrl-C ends only the waiting.")
-    while (controller := Controller.load(run._files)) and controller.stage != RELEASED:
-        if controller.is_in_charge:
-            return console.say(controller.announcement)
-        if not run._is_live():
-            break
-        time.sleep(0.1)
-    if risk := run._files.load().risks.get(RISK):
-        console.warn(f"{risk['text']}\n  {risk['remedy']}")
+
+    def is_pending() -> bool:
+        controller = Controller.load(run._files)
+        if not controller or controller.is_in_charge or controller.stage == RELEASED:
+            return False
+        return run._is_live()
+
+    for event in Reader(run._files.load(), lambda source: False).read(is_pending):
+        if isinstance(event, Message) and event.is_warning:
+            console.warn(event.text)
+    record, controller = run._files.load(), Controller.load(run._files)
+    if controller and controller.is_in_charge:
+        console.say(controller.announcement)
+    elif record.error:
+        console.warn(f"the run has failed already: {record.error}")
 
 
 def report_detached(run: Run, as_json: bool, opening: str) -> None:

@@ -84,7 +84,14 @@ def drop(record: RunRecord, attempt: int) -> None:
 def kept(record: RunRecord) -> dict[int, Cause]:
     """Return the stored causes, by attempt."""
     causes = (records.read_record(path, Cause) for path in record.files.folder.glob("cause-*.json"))
-    return {cause.attempt or 0: cause for cause in causes}
+    return {cause.attempt or 0: _with_log_here(record, cause) for cause in causes}
+
+
+def _with_log_here(record: RunRecord, cause: Cause) -> Cause:
+    """A controller has stored the path of its own copy."""
+    if not cause.log:
+        return cause
+    return replace(cause, log=str(record.outputs.logs.joinpath(*Path(cause.log).parts[-2:])))
 
 
 def ranks_text(ranks: Iterable[int]) -> str:

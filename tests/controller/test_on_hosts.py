@@ -224,3 +224,25 @@ def test_a_host_of_a_job_from_up_can_be_its_controller_too(bed, drill, cli):
     assert len(cli.json("exec", "job", "--", "true")) == 2
     cli("down", "job")
     assert [(host.files(), keys_of(host)) for host in (head, other)] == before
+
+
+@pytest.mark.full
+def test_a_failure_is_told_with_this_computers_paths(bed, drill, cli):
+    worker, boss = bed.boot(2)
+    where = ("--hosts", bed.hosts_file([worker]), "--controller", boss.name)
+    run = ("run", "--name", "job", "--launcher", "none", "--detach", *where)
+    assert "has failed already" in cli(*run, "--setup", "false", "--", "true").stderr
+    eventually(lambda: drill.record.is_over)
+    script = "until test -e ~/fail; do sleep 0.1; done; echo no good; false"
+    with Webhook(LAPTOP) as hook:
+        started = cli(*run, "--fresh", "--notify", hook.url, "--", "bash", "-c", script)
+        assert "cannot start anything at boot" in started.stderr
+        worker.write("fail", "")
+        told = eventually(lambda: hook.first("failed"))["message"]
+
+    log = "logs/attempt-0/machine-0-rank-0.log"
+    assert f"log: {log}\n" in told and told.endswith("gpulaunch attach job")
+    assert "The results of job are on h2" in cli("ls").stderr
+    assert f"log: {drill.record.output}/{log}" in cli("why", "job").stdout
+    assert f"log: {drill.record.output}/{log}" in cli("attach", "job", status=1).stderr
+    assert "results" not in cli("ls").stderr

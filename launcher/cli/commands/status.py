@@ -49,6 +49,10 @@ def ls(everything: bool, as_json: bool, **flags: Any) -> None:
             if job["risks"]:
                 found_risks = {risk["kind"]: risk for risk in job["risks"]}
                 console.result("\n".join([f"{job['name']}:", *safety.risk_lines(found_risks)]))
+    for job in known:
+        if job["state"] == "released" and job["run"] and (where := job["run"]["controller"]):
+            name, where = job["name"], "its controller" if where == "cloud" else where
+            console.say(f"The results of {name} are on {where}. Run: gpulaunch attach {name}")
     listing.warn_of_empty_jobs(found)
 
 

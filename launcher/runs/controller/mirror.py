@@ -313,7 +313,8 @@ def made_local(theirs: RunRecord, ours: RunRecord) -> RunRecord:
     for folder in (*theirs.evacuation_folders.values(), *theirs.incomplete):
         confinement.check(folder)
     own = ("name", "number", "spec", "output", "resume_from")
-    return replace(theirs, **{name: getattr(ours, name) for name in own})
+    error = theirs.error and theirs.error.replace(f"{theirs.output}/", f"{ours.output}/")
+    return replace(theirs, error=error, **{name: getattr(ours, name) for name in own})
 
 
 def _below(folder: str, texts: Mapping[str, bytes]) -> dict[str, bytes]:

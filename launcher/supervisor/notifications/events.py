@@ -5,6 +5,7 @@ They are worked out from the record alone, so a new supervisor sends what an ear
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from ...clouds import registry
@@ -12,6 +13,8 @@ from ...errors import UnreadableRecord
 from ...formatting import count_text, duration_text
 from ...notify.services import Notification
 from ...runs import limits, risks
+from ...runs.controller.location import Controller
+from ...runs.controller.stored_results import may_upload
 from ...runs.cost import receipt
 from ...runs.record import TRAINING, RunRecord
 
@@ -112,15 +115,28 @@ def _limit(record: RunRecord) -> Iterator[_Event]:
 def _end(record: RunRecord) -> _Event:
     ended = record.ended or time.time()
     lines = [f"The run ended after {duration_text(ended - record.started)}: {record.state}."]
-    if record.error:
-        lines.append(record.error)
+    controller = _own_controller(record)
+    if record.error:  # A controller's output folder is not where the reader will look.
+        lines.append(record.error.replace(f"{record.output}/", "") if controller else record.error)
     left = risks.of_job(record.spec.cloud, record.name, record).values()
     lines += [f"Warning: {risk['text']}\n  {risk['remedy']}" for risk in left]
     if record.released:
         lines.append("Its machines have been released.")
     elif registry.capabilities(record.spec.cloud).bills and record.job_id and not left:
         lines.append(f"Its machines are kept, and bill until: gpulaunch down {record.name}")
+    if controller:
+        lines.append(f"To fetch the results: gpulaunch attach {record.name}")
+        if not (controller.host or may_upload(record)):
+            lines.append("Until then, the controller's disk bills.")
     return _Event(ended, "end", record.state, "\n".join(lines))
+
+
+def _own_controller(record: RunRecord) -> Controller | None:
+    """Return the run's controller, if this process runs on it."""
+    with suppress(UnreadableRecord, OSError):
+        if (controller := Controller.load(record.files)) and controller.is_this_computer:
+            return controller
+    return None
 
 
 def _cost(record: RunRecord) -> tuple[float | None, str]:
