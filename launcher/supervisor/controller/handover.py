@@ -36,6 +36,7 @@ def finish(record: RunRecord) -> bool:
         if controller.stage == COPYING:
             controller = _copy(record, controller)
         _start(record, controller)
+        record.clear_risk(RISK)  # To `take_back`, it would say that none ever took over.
     except (GpulaunchError, OSError) as error:
         give_up(record, Journal(record), str(error))
         return True
@@ -57,7 +58,6 @@ def _start(record: RunRecord, controller: Controller) -> None:
                 if not access.is_claimed(controller, conn):
                     raise access.ControllerGone(f"{controller.label} has lost the run's files")
                 access.run(conn, controller.paths.start, "accept")
-            record.clear_risk(RISK)
             return
         except access.ControllerStopped:
             return  # It has stopped itself, so it has taken the run to its end.
