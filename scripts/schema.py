@@ -8,11 +8,11 @@ import json
 import re
 from pathlib import Path
 
-from gpulaunch.spec import kinds, limits, units
+from gpulaunch.spec import kinds, limits, settings, sweep, units
 from gpulaunch.spec.run import CLOUDS, LAUNCHERS, NCCL_PRESETS
-from gpulaunch.spec.settings import TABLE
 
 FILE = Path(__file__).parents[1] / "launcher/spec/job.schema.json"
+TABLE = settings.TABLE | sweep.TABLE
 
 # An editor sees a number or a boolean where gpulaunch sees the text as written.
 SCALAR = ["string", "number", "boolean"]
@@ -117,6 +117,12 @@ FORMS = {
     "store": {"type": "string", "pattern": f"^(?:s3://|oss://|{any_case('none', 'off')}?$)"},
     "subfolder": FILLED | {"not": {"type": "string", "pattern": r"^(?:[/~]|\.\.(?:/|$))"}},
     "full_path": {"type": "string", "pattern": "^(?:/|~(?:/|$))"},
+    "grid": either(
+        {"type": "object", "additionalProperties": several(TEXT)},
+        several({"type": "string", "pattern": "^[^=]+="}),
+    ),
+    "trials": several({"type": "object", "minProperties": 1, "additionalProperties": TEXT}),
+    "parallel": whole(1, sweep.MOST_PARALLEL),
     "text": TEXT,
     "filled_text": FILLED,
 }

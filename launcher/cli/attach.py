@@ -18,8 +18,8 @@ from .views.output import View
 _QUESTION = "\nDetach and leave the run going, cancel it, or keep watching? [d/c/W] "
 
 
-class _Detached(Exception):
-    pass
+class Detached(Exception):
+    """The user has chosen to stop watching."""
 
 
 def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
@@ -33,7 +33,7 @@ def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
 
     def on_interrupt() -> bool:
         view.leave()
-        return _on_interrupt(run)
+        return detach_or_cancel(run._ask_to_cancel)
 
     def attend() -> None:
         heed_interrupt()
@@ -42,9 +42,9 @@ def follow_run(run: Run, as_json: bool, *, recent: bool = False) -> None:
     view = _view(run, as_json)
     run._observer, run._show = Observer(say=view.message), view.transfer
     try:
-        with _interrupts(on_interrupt) as heed_interrupt:
+        with interrupts(on_interrupt) as heed_interrupt:
             view.show(run._events(is_shown, attend, recent=recent))
-    except _Detached:
+    except Detached:
         report_detached(run, as_json, f"Run {run.number} goes on.")
         return
     record = run._files.load()
@@ -89,14 +89,14 @@ def _view(run: Run, as_json: bool) -> View:
     return View(sys.stderr if as_json else sys.stdout)
 
 
-def _on_interrupt(run: Run) -> bool:
+def detach_or_cancel(cancel: Callable[[], None]) -> bool:
     """Detach, cancel or go on. Returns whether the next Ctrl-C should be met in the same way."""
     answer = _ask() if console.can_ask() else "c"
     if answer == "d":
-        raise _Detached
+        raise Detached
     if answer == "c":
         console.say("Cancelling. Press Ctrl-C again to leave that to the background.")
-        run._ask_to_cancel()
+        cancel()
     return answer != "c"
 
 
@@ -110,7 +110,7 @@ def _ask() -> str:
 
 
 @contextmanager
-def _interrupts(action: Callable[[], bool]) -> Iterator[Callable[[], None]]:
+def interrupts(action: Callable[[], bool]) -> Iterator[Callable[[], None]]:
     """Only note a Ctrl-C, and yield a function that calls `action` if there has been one."""
     is_pending = False
 

@@ -4,12 +4,15 @@ import json
 import signal
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import UsageError
 from ..lines import printable
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 
 def result(text: str) -> None:
@@ -38,13 +41,20 @@ def report(is_json: bool, value: Any, text: str) -> None:
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
+
+    Console(width=None if sys.stdout.isatty() else 10_000).print(grid(heads, rows))
+
+
+def grid(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    """Return a table in which no text counts as markup."""
     from rich.table import Column, Table
     from rich.text import Text
 
-    grid = Table(*(Column(head, overflow="fold") for head in heads), box=None, pad_edge=False)
+    columns = (Column(Text(printable(head)), overflow="fold") for head in heads)
+    found = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        grid.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+        found.add_row(*(Text(printable(str(cell))) for cell in row))
+    return found
 
 
 def interrupt_on_end() -> None:

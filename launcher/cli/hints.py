@@ -23,10 +23,16 @@ def about_job(error: NoSuchJob) -> UsageError:
     """Add a hint to the error. A job's runs outlive it, and `status` still shows its name."""
     from ..cluster import machines
     from ..runs.record import run_names
+    from ..sweeps.record import sweep_names
 
     name = error.name
     ended = run_names()
     problem = str(error).split("\n")[0]
+    if name in sweep_names():
+        return UsageError(
+            f"{name} is a sweep, and this command takes a job",
+            f"For each trial's job and run: gpulaunch status {name}",
+        )
     if name in ended:
         return UsageError(
             f"{problem} now: its machines have been released",

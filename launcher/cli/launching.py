@@ -1,5 +1,6 @@
 """What the commands that make machines share: choosing the cloud, dry runs and consent."""
 
+import shlex
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -14,10 +15,11 @@ from ..cluster import machines
 from ..errors import UsageError
 from ..plan import needs
 from ..runs import planning, worst_case
-from ..spec import recipes
+from ..spec import command, recipes
+from ..spec.document import Value
 from ..spec.run import RunSpec, check_name
-from ..spec.settings import Settings
-from . import console
+from ..spec.settings import Settings, resolve
+from . import console, options
 from .views.dry_run import plan_text, short_plan_text
 
 _NO_CLOUD = (
@@ -53,6 +55,30 @@ class Switches:
         return switches
 
 
+def chosen_settings(
+    job_file: Path | None, tail: list[str], flags: dict[str, Any], more_keys: Collection[str] = ()
+) -> Settings:
+    """Resolve a command's job file, flags and the words after its `--`."""
+    if job_file and job_file.suffix in (".py", ".sh"):
+        verb = click.get_current_context().info_name
+        raise UsageError(
+            f"{job_file} is not a job file",
+            f"A script goes after a --: gpulaunch {verb} -- {shlex.quote(str(job_file))}",
+        )
+    given = options.given(flags) | ({"command": Value.of(tail, "the command")} if tail else {})
+    chosen = {"workdir": str(Path.cwd()), **resolve(given, job_file, more_keys)}
+    if command.are_arguments(tail, chosen["workdir"]):
+        words = resolve(options.given(flags), job_file, more_keys).get("command")
+        if not words:
+            command.Command.parse(tail[:1])  # It has its own advice for an option or a variable.
+            raise UsageError(
+                f"the command cannot start with {tail[0]}",
+                "Put the script first, or name it under `command` in a job file.",
+            )
+        chosen["command"] = [*words, *tail]
+    return chosen
+
+
 def choose_cloud(name: str, settings: Settings, online: bool = True) -> list[str]:
     """Put the job's cloud in `settings`. Returns what to tell the user of that."""
     named = settings.get("cloud")
@@ -80,7 +106,7 @@ def describe(name: str, seen: Preview, too_late: Collection[str]) -> None:
 def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
     """Show the dry run, or submit the run and follow it. `opening` has notes for the user."""
     plan = planning.plan(spec, switches.output, online=not switches.dry_run)
-    no_torch = _torch_warnings(plan)
+    no_torch = torch_warnings(plan)
     if switches.dry_run:
         if switches.as_json:
             console.as_json(plan.as_json())
@@ -126,7 +152,7 @@ def launch(spec: RunSpec, opening: list[str], switches: Switches) -> None:
         follow_run(run, switches.as_json)
 
 
-def _torch_warnings(plan: planning.Plan) -> list[str]:
+def torch_warnings(plan: planning.Plan) -> list[str]:
     """Warn of an image without torch. The machines would too, but only once they are paid for."""
     spec = plan.spec
     may_bring_it = spec.may_install or not plan.is_new_job

@@ -16,6 +16,7 @@ from ..errors import GpulaunchError, NoSuchJob, exit_status
 _COMMANDS = {
     "imagenet": ("imagenet", "Train ResNet-50 with the schedule for the machines."),
     "run": ("run", "Run a training script on a set of machines."),
+    "sweep": ("sweep", "Run a script with each combination of parameters."),
     "up": ("machines", "Make machines, and keep them until `down`."),
     "ls": ("status", "List the jobs."),
     "status": ("status", "Show a job's machines and its last run."),

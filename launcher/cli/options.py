@@ -87,6 +87,11 @@ def settings_flags(*names: str) -> Callable[[F], F]:
     return _all(*(_flag(name, TABLE[name]) for name in names))
 
 
+def flags_of(rows: Mapping[str, table.Setting]) -> Callable[[F], F]:
+    """Give a command the flags of a table of its own."""
+    return _all(*(_flag(name, row) for name, row in rows.items() if row.section != table.NO_FLAG))
+
+
 def _flags_under(*sections: str) -> Callable[[F], F]:
     return settings_flags(*(name for name, row in TABLE.items() if row.section in sections))
 

@@ -26,6 +26,7 @@ class RunFolder:
         self.outputs = f"{root}/outputs"
         self.secrets = f"{root}/secrets"
         self.baseline = f"{root}/baseline"
+        self.given = f"{root}/given"  # Only in a sweep: what the working folder goes back to.
         self.logs = f"{root}/logs"
         self.generations = f"{root}/generations"
         self.copies = f"{root}/copies"  # The blob that holds each checkpoint file.

@@ -652,6 +652,17 @@ class AgentClient:
         With `aside`, what it held is moved there. Returns whether that happened.
         """
 
+    @_operation("run.erasing")
+    def note_given_files(self, root: str, directory: str) -> None:
+        """Note what the working folder holds after set-up, for `erase_earlier_runs`."""
+
+    @_operation("run.erasing")
+    def erase_earlier_runs(self, root: str, directory: str) -> None:
+        """Delete all other runs' folders, and what those runs wrote in the working folder.
+
+        If one has changed a file that set-up made, set-up counts as not done.
+        """
+
     @_operation("run.working_folder")
     def find_leftovers(self, root: str, working: WorkingFolder) -> Leftovers:
         """List the checkpoints that the script has written outside the checkpoint folder.

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +23,7 @@ _PRINTED = re.compile(
     rb"\b((?:[a-z]+[_/])?(?:loss|acc|accuracy|top-?[15]))['\"]?(?: ?[:=] ?| )"
     rb"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b"
 )
+_NUMBER = rb"(?:tensor\()?([-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b))"
 _STEP = re.compile(rb"\b(?:step|iter|iteration)['\"]?(?: ?[:=] ?| )(\d+)")
 
 Points = list[tuple[float, float]]
@@ -52,7 +53,28 @@ def charts(record: RunRecord) -> list[Chart]:
     return [chart for chart in (loss, accuracy) if chart.curves]
 
 
-def _from_events(folder: Path) -> dict[str, Points]:
+def last_value(record: RunRecord, name: str) -> float | None:
+    """Return the last value of this name in TensorBoard's files, or else in rank 0's output."""
+    if series := _from_events(record.outputs.outputs, lambda tag: tag == name):
+        return series[name][-1][1]
+    wanted = re.escape(name.lower().encode(errors="replace"))
+    printed = re.compile(rb"(?<![\w/.-])" + wanted + rb"['\"]?\s*[:= ]\s*['\"]?" + _NUMBER)
+    for attempt in reversed(range(max(1, record.attempts))):
+        for line in reversed(list(_lines(_first_log(record, attempt)))):
+            if found := printed.findall(line):
+                return float(found[-1])
+    return None
+
+
+def _is_charted(tag: str) -> bool:
+    return bool(_LOSS.search(tag.lower()) or _ACCURACY.search(tag.lower()))
+
+
+def _first_log(record: RunRecord, attempt: int) -> Path:
+    return record.outputs.logs / f"attempt-{attempt}" / "machine-0-rank-0.log"
+
+
+def _from_events(folder: Path, is_wanted: Callable[[str], bool] = _is_charted) -> dict[str, Points]:
     series: dict[str, Points] = {}
     # Path.rglob raises if a live run removes a folder meanwhile.
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
@@ -61,7 +83,7 @@ def _from_events(folder: Path) -> dict[str, Points]:
     for path in sorted(found, key=lambda path: path.name):
         with suppress(OSError, ValueError, IndexError, TypeError, struct.error):  # It may be torn.
             for tag, step, value in _scalars(path):
-                if _LOSS.search(tag.lower()) or _ACCURACY.search(tag.lower()):
+                if is_wanted(tag):
                     _add(series.setdefault(tag, []), step, value)
     return series
 
@@ -118,7 +140,7 @@ def _from_log(record: RunRecord) -> tuple[dict[str, Points], str]:
     """Read such lines as "step 10 loss 0.5". Steps that start again each epoch are of no use."""
     rows: list[tuple[int, int | None, str, float]] = []
     for attempt in range(max(1, record.attempts)):
-        for line in _lines(record.outputs.logs / f"attempt-{attempt}" / "machine-0-rank-0.log"):
+        for line in _lines(_first_log(record, attempt)):
             for name, value in _PRINTED.findall(line):
                 step = _STEP.search(line)
                 at = int(step[1][:15]) if step else None

@@ -3,7 +3,7 @@
 import html
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from .. import kept_code
 from ..diagnosis.explain import explain, history
@@ -36,7 +36,7 @@ def page(record: RunRecord, state: str) -> str:
     took = (record.ended or time.time()) - record.started
     began = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.started))
     size = f"{count_text(record.workers, 'worker')} on {count_text(record.machines, 'machine')}"
-    charts = "".join(map(_chart, curves.charts(record)))
+    charts = "".join(map(chart, curves.charts(record)))
     sections = {
         "Cause": _cause(record),
         "Timeline": _timeline(record) if record.timeline else "",
@@ -44,18 +44,25 @@ def page(record: RunRecord, state: str) -> str:
         "Receipt": _receipt(record),
         "Curves": f'<div class="charts">{charts}</div>' if charts else "",
     }
-    body = "\n".join(f"<h2>{title}</h2>\n{part}" for title, part in sections.items() if part)
-    title = _escape(f"{record.name}, run {record.number}")
+    about = f"{size} ({spec.cloud}), for {duration_text(took)} from {began}"
+    return frame(f"{record.name}, run {record.number}", state, about, spec.command.words, sections)
+
+
+def frame(
+    title: str, state: str, about: str, command: Sequence[str], sections: Mapping[str, str]
+) -> str:
+    """Return a whole page. Only `sections` is HTML, by heading; empty ones are left out."""
+    body = "\n".join(f"<h2>{heading}</h2>\n{part}" for heading, part in sections.items() if part)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{title}</title>
+<title>{_escape(title)}</title>
 <style>{kept_code.read("report/style.css")}</style>
-<h1>{title}: <span class="{_escape(state)}">{_escape(state)}</span></h1>
-<p class="faint">{size} ({_escape(spec.cloud)}), for {duration_text(took)} from {_escape(began)}<br>
-<code>{_escape(shell.join(spec.command.words))}</code></p>
+<h1>{_escape(title)}: <span class="{_escape(state)}">{_escape(state)}</span></h1>
+<p class="faint">{_escape(about)}<br>
+<code>{_escape(shell.join(command))}</code></p>
 {body}
 </html>
 """
@@ -81,7 +88,7 @@ def _attempts(record: RunRecord) -> str:
         times = (span["began"] - record.started, ended - span["began"])
         end = causes.get(number, end)
         rows.append([number, len(span["machines"]), *map(duration_text, times), end])
-    return _table(("Attempt", "Machines", "Began at", "Lasted", "End"), rows) if rows else ""
+    return table(("Attempt", "Machines", "Began at", "Lasted", "End"), rows) if rows else ""
 
 
 def _receipt(record: RunRecord) -> str:
@@ -91,9 +98,9 @@ def _receipt(record: RunRecord) -> str:
     rows = [[n, duration_text(s), money_text(cost, bill.currency)] for n, s, cost in lines]
     goodput = f"<p>Goodput: {_escape(text)}</p>" if (text := goodput_text(bill)) else ""
     if not bill.is_paid:
-        return _table(("Part", "Time"), (row[:2] for row in rows)) + goodput
+        return table(("Part", "Time"), (row[:2] for row in rows)) + goodput
     note = "Compute only, at the prices when the machines were rented. The cloud's bill may differ."
-    return f'{_table(("Part", "Time", "Cost"), rows)}{goodput}<p class="faint">{note}</p>'
+    return f'{table(("Part", "Time", "Cost"), rows)}{goodput}<p class="faint">{note}</p>'
 
 
 def _timeline(record: RunRecord) -> str:
@@ -145,7 +152,7 @@ def _timeline(record: RunRecord) -> str:
     )
 
 
-def _chart(data: curves.Chart) -> str:
+def chart(data: curves.Chart) -> str:
     xs, ys = zip(*(point for points in data.curves.values() for point in points), strict=True)
     (left, right), (low, high) = _range(xs), _range(ys)
 
@@ -169,9 +176,10 @@ def _chart(data: curves.Chart) -> str:
         dot = f'<circle cx="{x(points[-1][0])}" cy="{y(points[-1][1])}" r="3"/>'
         parts.append(f'<g class="c{number}"><polyline points="{line}"/>{dot}</g>')
         legend.append(f'<span><i class="c{number}"></i>{_escape(name)} {points[-1][1]:.4g}</span>')
+    title = _escape(data.title)
     return (
-        f"<figure><figcaption>{data.title} <small>by {_escape(data.axis)}</small></figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{data.title}">'
+        f"<figure><figcaption>{title} <small>by {_escape(data.axis)}</small></figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
         f'{"".join(parts)}</svg><p class="legend">{"".join(legend)}</p></figure>'
     )
 
@@ -192,7 +200,7 @@ def _escape(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["".join(f"<th>{head}</th>" for head in heads)]
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["".join(f"<th>{_escape(head)}</th>" for head in heads)]
     lines += ["".join(f"<td>{_escape(cell)}</td>" for cell in row) for row in rows]
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"

@@ -493,31 +493,38 @@ class RunRecord:
             self.save()
 
 
-class RunFiles:
+class SupervisedFiles:
+    """The paths that the state folders of a run and of a sweep have in common."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.journal = self.folder / "journal"
+        self.snapshot = self.folder / "snapshot"
+        self.notify_urls = self.folder / "notify.json"  # Secret, and removed after the run.
+        self.controller = self.folder / "controller.json"
+        self.secrets = self.folder / "secrets.json"  # Only on a controller, while the run lasts.
+        self.cancel = self.folder / "cancel"
+        self.supervisor_lock = self.folder / "supervisor.lock"
+        self.supervisor_log = self.folder / "supervisor.log"
+
+
+class RunFiles(SupervisedFiles):
     """The paths of the files that gpulaunch keeps for a run, in its state folder."""
 
     def __init__(self, name: str, number: int) -> None:
-        self.folder = state_dir.home() / "runs" / name / str(number)
+        super().__init__(state_dir.home() / "runs" / name / str(number))
         self.record = self.folder / "run.json"
-        self.journal = self.folder / "journal"
         self.restored = self.folder / "restored.json"
         self.deadline = self.folder / "deadline.json"
         self.model = self.folder / "model.json"  # The machine that replacements are made like.
-        self.snapshot = self.folder / "snapshot"
         self.key = self.folder / "peers.pem"
-        self.notify_urls = self.folder / "notify.json"  # Secret, and removed after the run.
         self.notify_lock = self.folder / "notify.lock"
-        self.controller = self.folder / "controller.json"
-        self.secrets = self.folder / "secrets.json"  # Only on a controller, while the run lasts.
         self.gpus = self.folder / "gpus.json"  # How busy they were a moment ago.
-        self.cancel = self.folder / "cancel"
         self.may_save = self.folder / "may-save"  # While it exists, a cancel lets a save finish.
-        self.supervisor_lock = self.folder / "supervisor.lock"
         # It exists while the controller's supervisor held its lock at the mirror's last update.
         self.supervised_elsewhere = self.folder / "supervised-elsewhere"
         self.connected = self.folder / "connected"  # Another computer started the run.
         self.awake = self.folder / "awake"
-        self.supervisor_log = self.folder / "supervisor.log"
 
     def load(self) -> RunRecord:
         return records.read_record(self.record, RunRecord)

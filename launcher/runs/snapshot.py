@@ -4,23 +4,34 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from ..common import file_tree
 from ..common.file_tree import FOLDER, remove_tree
 from ..remote.selection import Selection
 from ..spec.conda import is_environment_file
+from ..spec.run import RunSpec
 from . import planning
-from .record import RunRecord
+from .record import SupervisedFiles
 
 PAYLOADS = "_parcels"
+
+
+class Owner(Protocol):
+    """The record of a run or of a sweep."""
+
+    @property
+    def spec(self) -> RunSpec: ...
+    @property
+    def files(self) -> SupervisedFiles: ...
 
 
 class Snapshot:
     """The client's copy of a run's code, its environment file and gpulaunch_training."""
 
-    def __init__(self, record: RunRecord) -> None:
-        self._spec = record.spec
-        self._root = record.files.snapshot
+    def __init__(self, owner: Owner) -> None:
+        self._spec = owner.spec
+        self._root = owner.files.snapshot
         self._code = self._root / "code"
         self.library = self._root / "library"
         self.environment_file = self._root / "environment.yml"
@@ -36,6 +47,11 @@ class Snapshot:
         shutil.copytree(planning.training_package(), self.library, ignore=skipped)
         if payload := self._spec.payload:
             shutil.copytree(payload, self.library / PAYLOADS / Path(payload).name)
+
+    def share(self, other: "Snapshot") -> None:
+        """Stand for another, which `remove` then leaves alone."""
+        self.remove()
+        self._root.symlink_to(other._root)
 
     @property
     def origin(self) -> Path:
@@ -54,7 +70,10 @@ class Snapshot:
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            remove_tree(str(self._root))
+            if self._root.is_symlink():
+                self._root.unlink()
+            else:
+                remove_tree(str(self._root))
 
 
 def _copy(selection: Selection, target: Path) -> None:

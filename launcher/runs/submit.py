@@ -29,11 +29,13 @@ def submit(
     keep: bool = False,
     window: int = 0,
     on_end: Callable[[], None] = lambda: None,
+    code: Snapshot | None = None,
 ) -> Run:
     """Choose what the run resumes from, check it, and hand it to a new supervisor.
 
     `approve` sees the final plan before anything is written or rented, and raises to refuse it.
     The workers get the variables of the shell session `window`. `on_end` is the `Run`'s.
+    With `code`, the run takes no snapshot of its own.
     """
     spec, resume_from = choose_checkpoint(plan.spec, resume, ask_to_resume)
     plan = replace(plan, spec=spec, resume_from=resume_from)
@@ -70,7 +72,10 @@ def submit(
         record.files.journal.touch()
         if spec.notify:
             save_json(str(record.files.notify_urls), spec.notify)
-        Snapshot(record).take(plan.selection)
+        if code:
+            Snapshot(record).share(code)
+        else:
+            Snapshot(record).take(plan.selection)
         if plan.checkout and plan.checkout.is_dirty:
             secrets = [*(os.environ[name] for name in spec.secret), *spec.notify]
             provenance.write_patch(plan.checkout, secrets, record.outputs.patch)

@@ -148,6 +148,8 @@ class RunSpec:
     registry_user: str = ""  # These two are as in `Container`.
     pinned_image: str = ""
     notes: tuple[str, ...] = ()
+    # The sweep of which the run is a trial. It then finds no files of earlier runs on its machines.
+    sweep: str | None = None
     git_commit: str | None = None  # Of the synced folder.
     git_dirty: bool = False  # The synced files differ from that commit.
     # The folder on the client with the function that `job.call` sends.

@@ -1,5 +1,6 @@
 """Settings from flags, variables, the job file and the user's config, merged in that order."""
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
@@ -41,9 +42,14 @@ _FROM_VARIABLES = ("cloud", "region", "zone", "owner", "allow_missing_gpus", "no
 Settings = dict[str, Any]
 
 
-def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Settings:
-    """Parse every setting that is set anywhere. The strongest layer wins, unless values add up."""
-    layers = _layers(given, job_file)
+def resolve(
+    given: Mapping[str, Value], job_file: Path | None = None, more_keys: Collection[str] = ()
+) -> Settings:
+    """Parse every setting that is set anywhere. The strongest layer wins, unless values add up.
+
+    The job file may also have `more_keys`, which are passed over.
+    """
+    layers = _layers(given, job_file, more_keys)
     _drop_overruled(layers)
     settings: Settings = {}
     for key, row in TABLE.items():
@@ -76,6 +82,11 @@ def resolve(given: Mapping[str, Value], job_file: Path | None = None) -> Setting
     return settings
 
 
+def read_job_file(path: Path, more_keys: Collection[str]) -> dict[str, Value]:
+    """Return what a job file sets, by key."""
+    return _fields(yaml_file.read(path), [*TABLE, *more_keys])
+
+
 def arguments(**plain: Any) -> dict[str, Value]:
     """Wrap a function's keyword arguments for `resolve`. None means not given."""
     return {key: Value.of(value, key) for key, value in plain.items() if value is not None}
@@ -94,6 +105,18 @@ def own_images(cloud: str) -> dict[str, images.ImageEntry]:
     """Return the images that the user's config names for a cloud."""
     section = _config().get("images")
     return images.parse(section)[cloud] if section else {}
+
+
+def images_config() -> str:
+    """Return the text of a config that has the user's own images, and nothing else."""
+
+    def plain(value: Value) -> Any:
+        if isinstance(value.content, dict):
+            return {key: plain(item) for key, item in value.content.items()}
+        return list(map(plain, value.content)) if isinstance(value.content, list) else value.content
+
+    section = _config().get("images")
+    return json.dumps({"images": plain(section) if section else None}, ensure_ascii=False)
 
 
 def run_spec(settings: Settings, keep: bool = False) -> RunSpec:
@@ -136,12 +159,14 @@ def _split_command(typed: command.Command, settings: Settings) -> Settings:
     return {"command": script, "launcher": launcher}
 
 
-def _layers(given: Mapping[str, Value], job_file: Path | None) -> list[dict[str, Value]]:
+def _layers(
+    given: Mapping[str, Value], job_file: Path | None, more_keys: Collection[str]
+) -> list[dict[str, Value]]:
     """Return what each source sets, the weakest first."""
     config = _config()
     layers = [{key: value for key, value in config.items() if key in TABLE}]
     if job_file:
-        layers.append(_fields(yaml_file.read(job_file), TABLE))
+        layers.append(read_job_file(job_file, more_keys))
     variables = {key: f"GPULAUNCH_{key.upper()}" for key in _FROM_VARIABLES}
     layers.append({k: Value(os.environ[v], v) for k, v in variables.items() if os.environ.get(v)})
     layers.append(dict(given))

@@ -32,6 +32,7 @@ from gpulaunch.runs.record import latest_run
 from gpulaunch_training.imagenet import shards
 from support import Cli, eventually, find, tool, write
 from testbed.storage import S3
+from testbed.webhook import Webhook
 
 TARGET = Path(os.environ["SAMPLES"]).absolute()
 # Keys, locks, copies of gpulaunch itself, and what is only for people to read.
@@ -159,6 +160,15 @@ def test_on_a_controller(keep, cli, aws):
     write(TARGET / "controller/tags.json", json.dumps(boss.tags, indent=2) + "\n")
     keep("controller")
     keep("controller", {"there": Away(boss.host).root.with_name("away") / "home"})
+
+
+def test_a_sweep(keep, cli):
+    grid = ("--grid", "how=end,fail", "--minimize", "loss")
+    with Webhook() as hook:
+        arguments = ("--name", "tried", "--output", "results", *grid, "--notify", hook.url, *COUNT)
+        cli("sweep", *arguments, "{how}", status=1)
+        eventually(lambda: len(hook.events) == 2)
+    keep("sweep")
 
 
 def test_a_bucket(keep, cli, bed, tmp_path, monkeypatch):

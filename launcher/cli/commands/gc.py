@@ -13,6 +13,8 @@ from ...errors import CloudError
 from ...formatting import count_text
 from ...runs import tolerant
 from ...runs.controller import leftovers
+from ...spec.sweep import MOST_PARALLEL
+from ...sweeps.record import job_names
 from .. import accounts, console, listing, options
 
 
@@ -36,6 +38,8 @@ def gc(dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None:
         busy = set(filter(_may_be_busy, registry.job_names(account.name)))
         search = accounts.search(account, chosen, flags)
         busy |= search.supervised
+        # A controller's tags do not say whether it has a sweep, which rents jobs of its own.
+        busy.update(job for name in search.supervised for job in job_names(name, MOST_PARALLEL))
         known += _only_found_now(account, known, busy)
         found += [(account, left) for left in account.leftovers(search, busy)]
         unused += _unused_controllers(account)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
 
 import click
 
@@ -15,6 +16,7 @@ from ...runs.journal import WORKER, Source
 from ...runs.record import RunFiles, RunRecord
 from ...spec.run import check_name
 from ...state_dir import run_numbers
+from ...sweeps import lookup
 from ...timeouts import stuck_seconds
 from .. import console, mirrors, options, still_billing
 from ..attach import follow_run
@@ -28,6 +30,7 @@ from ..views.output import View
 @options.machine
 @click.option("--rank", type=click.IntRange(0), metavar="R", help="Only this rank.")
 @click.option("--run", "number", type=int, metavar="N", help="An earlier run.")
+@click.option("--trial", type=int, metavar="T", help="Only this trial of a sweep, from 1.")
 @click.option("--attempt", type=click.IntRange(0), metavar="A", help="Only this attempt, from 0.")
 @click.option("--tail", type=click.IntRange(0, 10**9), metavar="N", help="Only the last N lines.")
 @click.option("--grep", metavar="PATTERN", help="Only lines that match this regular expression.")
@@ -39,6 +42,7 @@ def logs(
     machine: int | None,
     rank: int | None,
     number: int | None,
+    trial: int | None,
     attempt: int | None,
     tail: int | None,
     grep: str | None,
@@ -46,8 +50,53 @@ def logs(
     as_json: bool,
 ) -> None:
     """Show a run's output, also after its machines are gone."""
-    mirrors.refresh(name, logs=True)
-    record = find_record(name, number)
+
+    def wanted(source: Source) -> bool:
+        is_chosen = machine in (None, source.machine) and rank in (None, source.rank)
+        is_shown = everything or source.kind == WORKER
+        return is_chosen and is_shown and attempt in (None, source.attempt)
+
+    try:
+        pattern = None if grep is None else re.compile(grep)
+    except (re.error, OverflowError) as error:
+        raise UsageError(f"--grep: {grep!r} is not a regular expression: {error}") from None
+    if found := lookup.find(name):
+        from .. import sweeps
+
+        sweep = sweeps.opened(found)
+        if number is not None:
+            raise UsageError(f"--run: {name} is a sweep", "Choose one of its runs with --trial.")
+        if sweep.mirror:
+            return sweeps.logs_from_controller(sweep, follow)
+        runs: Iterable[tuple[int, RunRecord]] = sweeps.runs_of(sweep, trial, follow)
+    elif trial is not None:
+        raise UsageError(f"--trial: there is no sweep called {name}")
+    else:
+        mirrors.refresh(name, logs=True)
+        runs = [(0, find_record(name, number))]
+    view = View(sys.stdout, show_progress=follow)
+    for label, record in runs:
+        if not found or (trial and record.launched):
+            _check_choice(record, machine, rank, attempt)
+        if not record.outputs.root.is_dir():
+            raise UsageError(f"the logs were in {record.output}, which has been moved or deleted")
+        if not follow and summary.state_text(record).endswith(summary.UNSUPERVISED):
+            console.warn(f"the run is unsupervised, so its logs lag. Run: gpulaunch attach {name}")
+        is_live = Run(record)._is_going if follow else None
+        of_trial, prefix = ({"trial": label}, f"t{label} ") if found else ({}, "")
+        for event in recent.log_lines(record, wanted, is_live, pattern, tail):
+            if as_json:
+                for line in event.lines:
+                    fields = {k: v for k, v in vars(event.source).items() if v or k != "attempt"}
+                    print(json.dumps({**of_trial, **fields, "line": line}), flush=True)
+            else:
+                view.write(prefix + event.source.label, event.lines, event.progress)
+    view.clear()
+
+
+def _check_choice(
+    record: RunRecord, machine: int | None, rank: int | None, attempt: int | None
+) -> None:
     policy = record.policy_state
     # A run that has shrunk had more, and a replacement is set up under a spare number.
     machines_had = policy.spare_index if record.attempts > 1 and policy else 0
@@ -59,30 +108,6 @@ def logs(
         raise UsageError(
             f"there is no attempt {attempt}: the run has had {record.attempts}, from 0"
         )
-    if not record.outputs.root.is_dir():
-        raise UsageError(f"the logs were in {record.output}, which has been moved or deleted")
-    if not follow and summary.state_text(record).endswith(summary.UNSUPERVISED):
-        console.warn(f"the run is unsupervised, so its logs lag. Run: gpulaunch attach {name}")
-
-    def wanted(source: Source) -> bool:
-        is_chosen = machine in (None, source.machine) and rank in (None, source.rank)
-        is_shown = everything or source.kind == WORKER
-        return is_chosen and is_shown and attempt in (None, source.attempt)
-
-    try:
-        pattern = None if grep is None else re.compile(grep)
-    except (re.error, OverflowError) as error:
-        raise UsageError(f"--grep: {grep!r} is not a regular expression: {error}") from None
-    is_live = Run(record)._is_going if follow else None
-    view = View(sys.stdout, show_progress=follow)
-    for event in recent.log_lines(record, wanted, is_live, pattern, tail):
-        if as_json:
-            for line in event.lines:
-                fields = {k: v for k, v in vars(event.source).items() if v or k != "attempt"}
-                print(json.dumps({**fields, "line": line}), flush=True)
-        else:
-            view.write(event.source.label, event.lines, event.progress)
-    view.clear()
 
 
 @click.command()
@@ -90,6 +115,10 @@ def logs(
 @options.as_json
 def attach(name: str, as_json: bool) -> None:
     """Follow a run to its end, and exit as `run` would. Ctrl-C offers to detach or cancel."""
+    if sweep := lookup.find(name):
+        from .. import sweeps
+
+        return sweeps.attach(sweeps.opened(sweep), as_json)
     mirrors.refresh(name, logs=True)
     record = find_record(name)
     handle.reopen(record)
@@ -102,6 +131,10 @@ def attach(name: str, as_json: bool) -> None:
 @options.as_json
 def cancel(name: str, now: bool, as_json: bool) -> None:
     """End a job's run, and collect its results. A save may finish; a second cancel ends it."""
+    if sweep := lookup.find(name):
+        from .. import sweeps
+
+        return sweeps.cancel(sweeps.opened(sweep), now, as_json)
     with still_billing.on_failure(check_name(name)), state_dir.impatient(stuck_seconds()):
         for note in tolerant.restore(name):
             console.warn(note)

@@ -20,6 +20,7 @@ from ...runs.record import run_names
 from ...spec import settings
 from ...spec.container import Container
 from ...spec.run import CLOUDS
+from ...sweeps import lookup
 from .. import accounts, console, listing, mirrors, options, still_billing
 from ..launching import choose_cloud, describe
 from ..releasing import Release, report_cancelled
@@ -139,6 +140,14 @@ def down(
         if name in begun:  # A namesake, which can be known here only now that the first has gone.
             listing.search(cloud, flags)
         begun.add(name)
+        if sweep := lookup.find(name):
+            from .. import sweeps
+
+            ended = sweeps.down(sweeps.opened(sweep), flags, yes, forget)
+            if not as_json:
+                with suppress(OSError):
+                    console.result(f"The sweep {name} has been released.")
+            return ended
         is_recorded = Release(name, cloud, flags, yes, forget).run()
         job = job_json(name, machines.find(name) if is_recorded else [])
         if not is_recorded:
@@ -179,6 +188,7 @@ def _all_jobs(cloud: str | None, flags: dict[str, Any], yes: bool) -> tuple[list
         for each in [cloud] if cloud else CLOUDS:
             names.update(registry.job_names(each))
         names.update(name for each, name in registry.with_controllers() if cloud in (None, each))
+        names.update(lookup.open_names(cloud))
         for last in filter(None, map(tolerant.last_run, run_names())):
             if (not last.is_over or mirrors.of(last.name)) and cloud in (None, last.spec.cloud):
                 names.add(last.name)

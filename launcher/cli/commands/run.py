@@ -1,16 +1,13 @@
 """gpulaunch run"""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ...errors import UsageError
-from ...spec import command, settings
-from ...spec.document import Value
+from ...spec import settings
 from .. import options
-from ..launching import Switches, choose_cloud, launch
+from ..launching import Switches, choose_cloud, chosen_settings, launch
 
 
 @click.command(cls=options.WithTail)
@@ -27,25 +24,6 @@ def run(job_file: Path | None, tail: list[str], **flags: Any) -> None:
     Words that cannot be a command, as in `-- --lr 1` or `-- optim.lr=1`, are added to JOB.yaml's.
     """
     switches = Switches.take(flags)
-    if job_file and job_file.suffix in (".py", ".sh"):
-        raise UsageError(
-            f"{job_file} is not a job file",
-            f"A script goes after a --: gpulaunch run -- {shlex.quote(str(job_file))}",
-        )
-    given = options.given(flags) | ({"command": Value.of(tail, "the command")} if tail else {})
-    chosen = {"workdir": str(Path.cwd()), **settings.resolve(given, job_file)}
-    if command.are_arguments(tail, chosen["workdir"]):
-        chosen["command"] = [*_command_of(job_file, flags, tail[0]), *tail]
+    chosen = chosen_settings(job_file, tail, flags)
     opening = choose_cloud(settings.run_spec(chosen).name, chosen, not switches.dry_run)
     launch(settings.run_spec(chosen, switches.keep), opening, switches)
-
-
-def _command_of(job_file: Path | None, flags: dict[str, Any], word: str) -> list[str]:
-    """Return the job file's command, to which the words from `word` on are to be added."""
-    if words := settings.resolve(options.given(flags), job_file).get("command"):
-        return list(words)
-    command.Command.parse([word])  # It has its own advice for an option or a variable.
-    raise UsageError(
-        f"the command cannot start with {word}",
-        "Put the script first, or name it under `command` in a job file.",
-    )

@@ -15,6 +15,7 @@ from ...formatting import count_text, duration_text, money_text
 from ...runs import risks, tolerant
 from ...runs.record import RunRecord, run_names
 from ...spec.run import CLOUDS, check_name
+from ...sweeps import lookup
 from .. import console, listing, mirrors, options, still_billing
 from ..views import safety, summary
 
@@ -64,6 +65,10 @@ def status(name: str, watch: bool, as_json: bool) -> None:
     """Show a job's machines and its last run."""
     if watch and as_json:
         raise click.UsageError("--watch and --json exclude each other")
+    if sweep := lookup.find(name):
+        from .. import sweeps
+
+        return sweeps.status(sweeps.opened(sweep), watch, as_json)
     mirror = mirrors.refresh(name, logs=watch)
     last = tolerant.last_run(check_name(name))
     if registry.damage(name) or (tolerant.every_run(name) and not last):
@@ -134,7 +139,9 @@ def job_json(name: str, conns: Sequence[Connection]) -> dict[str, Any]:
     last = tolerant.last_run(name)
     controllers = [machine for _, machine in registry.known_controllers(name)]
     states = {machine.state for machine in [conn.machine for conn in conns] or controllers}
-    if (last and not last.is_over) or (not last and _is_supervised(name)):
+    if (last and not last.is_over) or (
+        not last and (_is_supervised(name) or lookup.is_going(name))
+    ):
         state = "running"
     else:
         names = {STARTING: "starting", RUNNING: "idle", STOPPED: "stopped"}

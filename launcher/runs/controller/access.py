@@ -16,7 +16,7 @@ from ...cluster.task import log
 from ...errors import GpulaunchError, MachineError, Unreachable
 from ...lines import last_lines
 from ...timeouts import reconnect_seconds
-from ..record import RunFiles
+from ..record import SupervisedFiles
 from . import at_boot, login_key
 from .location import RELEASED, Controller
 
@@ -64,7 +64,7 @@ def connect_again(controller: Controller, check: Callable[[], None] = lambda: No
         time.sleep(1)
 
 
-def start(controller: Controller, files: RunFiles, observer: Observer) -> Controller:
+def start(controller: Controller, files: SupervisedFiles, observer: Observer) -> Controller:
     """Start a rented controller that has stopped, and return it with its new address."""
     machine = registry.controllers(controller.cloud).start(_listed(controller), observer)
     return controller.save(files, machine=machine)
@@ -86,7 +86,7 @@ def is_claimed(controller: Controller, conn: Connection) -> bool:
 
 
 def release(
-    controller: Controller, files: RunFiles, warn: Callable[[str], None] = log.warning
+    controller: Controller, files: SupervisedFiles, warn: Callable[[str], None] = log.warning
 ) -> None:
     """Terminate a rented controller, or clear a host, with all results that are on it."""
     if not controller.host:
@@ -108,7 +108,7 @@ def _claim(controller: Controller, conn: Connection) -> str | None:
     return None
 
 
-def _as_it_knows(controller: Controller, conn: Connection, files: RunFiles) -> Controller:
+def _as_it_knows(controller: Controller, conn: Connection, files: SupervisedFiles) -> Controller:
     """Leave out the hosts from which the controller has taken its key itself."""
     path = f"{controller.paths.run(int(files.folder.name))}/{files.controller.name}"
     with suppress(FileNotFoundError, ValueError, KeyError):

@@ -1,6 +1,7 @@
 """Carrying on after a reboot: a systemd unit on a rented controller, a crontab line on a host."""
 
 import shlex
+from collections.abc import Sequence
 
 from ...cluster import commands
 from ...cluster.connection import Connection
@@ -9,9 +10,19 @@ from .location import Controller
 _UNIT = "gpulaunch-controller.service"
 
 
-def add(controller: Controller, conn: Connection) -> bool:
-    """Run `ControllerPaths.start` at each boot. Return whether the controller allows that."""
+def add_start_script(
+    controller: Controller, conn: Connection, module: str, arguments: Sequence[str]
+) -> bool:
+    """Make `ControllerPaths.start` run this module, and run that at each boot.
+
+    Returns whether the controller allows the latter.
+    """
     start = controller.paths.start
+    # By this mark, releasing a host also ends the processes that were started at boot.
+    mark = commands.run_script(conn, "printenv GPULAUNCH_KEEPER")[1].decode().strip()
+    words = shlex.join([controller.paths.python, "-m", module, *arguments])
+    text = f'#!/bin/sh\nGPULAUNCH_KEEPER={shlex.quote(mark)} exec {words} "$@"\n'
+    conn.agent.write(start, text.encode(), mode=0o700)
     if controller.host:
         command = shlex.join(["bash", "-lc", shlex.join([start, "boot"])]).replace("%", r"\%")
         return _edit_crontab(controller, conn, f"@reboot {command} # {_tag(controller)}\n")

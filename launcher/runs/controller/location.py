@@ -9,7 +9,7 @@ from typing import Any
 from ... import records, state_dir
 from ...clouds import registry
 from ...clouds.base import Machine
-from ..record import RunFiles
+from ..record import SupervisedFiles
 
 # The stages, in their order. Only in the first and the last does a supervisor on the client act.
 PREPARING = "preparing"  # The controller boots, installs, and proves that it can do the work.
@@ -35,12 +35,12 @@ class Controller:
     authorized: Sequence[str] = field(default_factory=list)  # The hosts that may have its key.
 
     @classmethod
-    def load(cls, files: RunFiles) -> "Controller | None":
+    def load(cls, files: SupervisedFiles) -> "Controller | None":
         with suppress(FileNotFoundError):
             return records.read_record(files.controller, cls)
         return None
 
-    def save(self, files: RunFiles, **changes: Any) -> "Controller":
+    def save(self, files: SupervisedFiles, **changes: Any) -> "Controller":
         """Store it with these changes, and return it as stored."""
         changed = replace(self, **changes)
         records.write_record(files.controller, changed)

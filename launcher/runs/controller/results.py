@@ -1,11 +1,12 @@
 """Fetching the results of a run that has ended on its controller, and then releasing that."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ... import state_dir
+from ...cluster.connection import Connection
 from ...cluster.progress import ProgressMeter, Show
 from ...common import file_tree
 from ...common.file_tree import FILE, LINK, Entry
@@ -75,19 +76,31 @@ def _fetch(mirror: Mirror, show: Show | None) -> None:
         if entry.kind == LINK:
             stored_results.check_link(entry.path)
     _drop_earlier_checkpoint(record, entries)
-    missing = [entry for entry in entries if not _is_here(record, entry)]
+    fetch_missing(mirror.conn, source, entries, record.outputs.root, show, mirror.visit)
+
+
+def fetch_missing(
+    conn: Connection,
+    source: str,
+    entries: Sequence[Entry],
+    target: Path,
+    show: Show | None,
+    visit: Callable[[], None],
+) -> None:
+    """Fetch those entries of a controller's folder that are not here yet. Calls `visit` often."""
+    missing = [entry for entry in entries if not _is_here(target, entry)]
     with ProgressMeter("fetching results", show) as meter:
         meter.total = sum(entry.size for entry in missing)
 
         def count(size: int) -> None:
             meter.count(size)
-            mirror.visit()
+            visit()
 
         def fetch_rest(channel: Channel) -> None:
-            rest = [entry for entry in missing if not _is_here(record, entry)]
-            transfer.fetch(channel, source, rest, record.outputs.root, count=count)
+            rest = [entry for entry in missing if not _is_here(target, entry)]
+            transfer.fetch(channel, source, rest, target, count=count)
 
-        mirror.conn.retry(fetch_rest)
+        conn.retry(fetch_rest)
 
 
 def _drop_earlier_checkpoint(record: RunRecord, entries: Sequence[Entry]) -> None:
@@ -104,9 +117,9 @@ def _drop_earlier_checkpoint(record: RunRecord, entries: Sequence[Entry]) -> Non
                     _remove(outputs.root / path)
 
 
-def _is_here(record: RunRecord, entry: Entry) -> bool:
+def _is_here(target: Path, entry: Entry) -> bool:
     with suppress(OSError):
-        here = file_tree.describe(record.output, entry.path)
+        here = file_tree.describe(str(target), entry.path)
         return bool(here and here.version == entry.version)
     return False
 

@@ -1,6 +1,5 @@
 """The first half of the hand-over: the client prepares the controller while it supervises."""
 
-import shlex
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -130,13 +129,9 @@ class Preparer:
             self._prove(controller, conn)
 
     def _add_start_script(self, controller: Controller, conn: Connection) -> None:
-        paths, record = controller.paths, self._ctx.record
-        # By this mark, releasing a host also ends the processes that were started at boot.
-        mark = access.run(conn, "printenv", "GPULAUNCH_KEEPER").strip()
-        command = [paths.python, "-m", __package__, record.name, str(record.number)]
-        text = f'#!/bin/sh\nGPULAUNCH_KEEPER={shlex.quote(mark)} exec {shlex.join(command)} "$@"\n'
-        conn.agent.write(paths.start, text.encode(), mode=0o700)
-        if not at_boot.add(controller, conn):
+        record = self._ctx.record
+        arguments = [record.name, str(record.number)]
+        if not at_boot.add_start_script(controller, conn, str(__package__), arguments):
             self._ctx.journal.warn(
                 f"{controller.label} cannot start anything at boot, as with crontab\n  If it "
                 f"restarts, nothing supervises the run until: gpulaunch attach {record.name}"

@@ -24,7 +24,7 @@ _HEALTHY_SECONDS = 600
 _NOTIFY_SECONDS = 120
 # As multiples of GPULAUNCH_NETWORK_TIMEOUT: how long a finished controller waits for a client after
 # the last was there, and after a boot, since a client has most likely started it.
-_LINGER, _LINGER_AT_BOOT = 3, 30
+LINGER, LINGER_AT_BOOT = 3, 30
 
 
 def accept(files: RunFiles, controller: Controller) -> Controller:
@@ -43,11 +43,14 @@ def serve(files: RunFiles, controller: Controller, is_boot: bool) -> None:
         with suppress(OSError):
             Journal(files.load()).warn(text)
 
+    def is_over() -> bool:
+        return files.load().is_over
+
     rented = None if controller.host else registry.controllers(controller.cloud)
     if rented:
         rented.keep_alive(warn)
     secrets = load_json(str(files.secrets)) or {}  # The run's end deletes the file.
-    wait = _LINGER_AT_BOOT if is_boot and files.load().is_over else _LINGER
+    wait = LINGER_AT_BOOT if is_boot and is_over() else LINGER
     while True:
         _keep_supervised(files)
         record = files.load()
@@ -59,10 +62,10 @@ def serve(files: RunFiles, controller: Controller, is_boot: bool) -> None:
             return
         await_the_rest(record, _NOTIFY_SECONDS)
         visited = Path(controller.paths.visited(record.number))
-        if not _await_clients(files, visited, wait):
+        if not await_clients(visited, wait, is_over):
             continue
         is_stored = _store_results(files, controller, secrets, warn)
-        if not is_stored or _await_clients(files, visited, 1):  # One may have come meanwhile.
+        if not is_stored or await_clients(visited, 1, is_over):  # One may have come meanwhile.
             rented.retire(keep_disk=not is_stored, warn=warn)
             return
 
@@ -97,14 +100,14 @@ def _keep_supervised(files: RunFiles) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _await_clients(files: RunFiles, visited: Path, first_wait: float) -> bool:
+def await_clients(visited: Path, first_wait: float, is_over: Callable[[], bool]) -> bool:
     """Wait until no client has come for a while. Return False if one has reopened the run."""
     until = time.time() + first_wait * silence_seconds()
     while time.time() < until:
-        if not files.load().is_over:
+        if not is_over():
             return False
         time.sleep(_POLL_SECONDS)
         with suppress(FileNotFoundError):
             if (last := visited.stat().st_mtime) > time.time() - 4 * _POLL_SECONDS:
-                until = last + _LINGER * silence_seconds()
+                until = last + LINGER * silence_seconds()
     return True

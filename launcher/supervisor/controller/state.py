@@ -34,13 +34,13 @@ def send_inputs(
     folder = paths.run(record.number)
     conn.agent.make_folders([folder, paths.output])
     conn.agent.write(f"{folder}/{record.files.secrets.name}", json.dumps(secrets).encode(), 0o600)
-    _send(conn, record.files.snapshot, f"{folder}/{record.files.snapshot.name}", show=show)
+    send_tree(conn, record.files.snapshot, f"{folder}/{record.files.snapshot.name}", show=show)
     data = record.spec.data
     if data and not (storage.is_fetched(data) or data.startswith(storage.REMOTE)):
-        _send(conn, Path(data), paths.data, follow=True, show=show)
+        send_tree(conn, Path(data), paths.data, follow=True, show=show)
     if record.resume_from:
         theirs = OutputFolder(Path(paths.resume))
-        _send(conn, Path(record.resume_from), str(theirs.checkpoints), show=show)
+        send_tree(conn, Path(record.resume_from), str(theirs.checkpoints), show=show)
         owners = OutputFolder(Path(record.resume_from).parent).checkpoint_owners
         if owners.exists():
             conn.agent.write(str(theirs.checkpoint_owners), owners.read_bytes())
@@ -60,7 +60,7 @@ def send_progress(record: RunRecord, controller: Controller, conn: Connection) -
             is_result = source == outputs.root and "/" in path  # It may have any name.
             return source / path in own or bool(not is_result and _PASSING.search(path))
 
-        _send(conn, source, target, skip=skip)
+        send_tree(conn, source, target, skip=skip)
 
     send(files.folder, folder)
     send(outputs.root, paths.output)
@@ -74,7 +74,7 @@ def send_progress(record: RunRecord, controller: Controller, conn: Connection) -
     conn.agent.write(f"{folder}/{files.controller.name}", records.text_of(controller).encode())
 
 
-def _send(
+def send_tree(
     conn: Connection,
     source: Path,
     target: str,

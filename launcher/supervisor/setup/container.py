@@ -63,7 +63,8 @@ def _start(
         config = build.container_config(
             record.spec, conn.facts, record.directory(conn.machine), may_sudo
         )
-        started = containers.start(conn, config, record.token)
+        # A sweep's container lasts as long as the job, so that it is set up only once.
+        started = containers.start(conn, config, None if record.spec.sweep else record.token)
         return started["id"], started["replaces_jobs"]
 
     ids, replaced = zip(*on_all(conns, start_container), strict=True)

@@ -127,6 +127,8 @@ class MachineSetup:
             token=ctx.record.token, index=conn.index, address=facts.address, metadata=facts.metadata
         )
         self._liveness.note_daemon(conn, conn.agent.open_run(paths.root, pem, config))
+        if ctx.spec.sweep:
+            conn.agent.erase_earlier_runs(paths.root, facts.workdir)
         at_once(
             lambda: limits.send_deadline(ctx.record, conn),
             lambda: conn.agent.make_folders([facts.scratch, ctx.record.directory(conn.machine)]),
@@ -264,6 +266,8 @@ class MachineSetup:
         record = self._ctx.record
         directory, baseline = record.directory(conn.machine), self._ctx.paths(conn).baseline
         probe = needs.probe(self.unredacted_spec(), conn.facts, directory, record.machines)
+        if record.spec.sweep:
+            conn.agent.note_given_files(self._ctx.paths(conn).root, conn.facts.workdir)
         saving = in_background(conn.agent.save_baseline, directory, baseline)
         status, report = commands.run_script(conn, probe, record.window)
         saving.result()

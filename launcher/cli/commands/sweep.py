@@ -1,0 +1,98 @@
+"""gpulaunch sweep"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...errors import UsageError
+from ...formatting import money_text
+from ...runs import worst_case
+from ...spec import settings
+from ...spec import sweep as sweep_spec
+from ...spec.run import name_from
+from ...sweeps import planning
+from ...sweeps.planning import SweepPlan
+from .. import console, options, sweeps
+from ..launching import Switches, choose_cloud, chosen_settings, torch_warnings
+from ..views import sweep as views
+from ..views.dry_run import plan_text
+
+
+@click.command(cls=options.WithTail)
+@click.argument("job_file", required=False, type=Path, metavar="[JOB.yaml] [-- SCRIPT ARGS...]")
+@options.flags_of(sweep_spec.TABLE)
+@click.option("--name", metavar="NAME", help="The sweep's name. [default: the script's stem-sweep]")
+@options.settings_flags("workdir", "sync_limit")
+@options.launch
+def sweep(job_file: Path | None, tail: list[str], **flags: Any) -> None:
+    """Run a script once for each combination of parameters, and rank the results.
+
+    {KEY} in the script's arguments is replaced by each of that key's values. --machines is the size
+    of one trial. --max-cost and --max-time hold for the whole sweep, and --resume runs only the
+    trials that have not succeeded. Exits with 1 if a trial has failed.
+    """
+    switches = Switches.take(flags)
+    if switches.keep:
+        raise UsageError("--keep: a sweep releases each machine once no trial is left for it")
+    own = options.given({key: flags.pop(key) for key in sweep_spec.TABLE if key in flags})
+    chosen = chosen_settings(job_file, tail, flags, sweep_spec.TABLE)
+    asked = sweep_spec.resolve(own, job_file)
+    chosen.setdefault("name", name_from(f"{settings.run_spec(chosen).name[:80]}-sweep"))
+    notes = choose_cloud(chosen["name"], chosen, online=False)
+    if chosen.pop("team_keys", None):
+        notes.append("Only this computer can follow a sweep, so team_keys is ignored.")
+    planned = planning.plan(
+        settings.run_spec(chosen),
+        asked,
+        switches.output,
+        resume=switches.resume,
+        online=not switches.dry_run,
+    )
+    first = planned.first
+    if switches.dry_run:
+        return _show_dry_run(planned, [*notes, *torch_warnings(first)], switches.as_json)
+    planning.check_ready(planned)
+    if first.preview.cost:
+        console.confirm_cost(first.spec.cloud, _terms(planned), switches.yes)
+    else:
+        notes += first.controller.lines
+    started = sweeps.opened(planning.start(planned))
+    for note in [*notes, *first.notes]:
+        console.say(note)
+    for warning in first.selection.warnings if first.selection else ():
+        console.warn(warning)
+    if switches.detach:
+        sweeps.await_start(started)
+        sweeps.report_detached(started, switches.as_json, "The sweep has started.")
+    else:
+        sweeps.attach(started, switches.as_json, from_start=True)
+
+
+def _terms(planned: SweepPlan) -> list[str]:
+    """Return what the user has to agree to."""
+    record, first = planned.record, planned.first
+    lines = [views.size_text(record)]
+    if record.parallel > 1:
+        lines.append(f"Up to {record.parallel} jobs bill at once, with one controller at most.")
+        if most := record.spec.rental.max_cost:
+            lines.append(f"They share the --max-cost of {money_text(most, '')} equally.")
+        lines.append("For each job:")
+    return [
+        *lines,
+        *first.preview.cost,
+        *first.controller.lines,
+        *first.worst_case,
+        *(f"Warning: {text}" for text in worst_case.warnings(first.spec, is_new_job=True)),
+        *torch_warnings(first),
+    ]
+
+
+def _show_dry_run(planned: SweepPlan, notes: list[str], as_json: bool) -> None:
+    record = planned.record
+    if as_json:
+        trials = views.planned_trials(record)
+        about = {"name": record.name, "jobs": record.jobs, "output": record.output}
+        console.as_json({**about, "trials": trials, "plan": planned.first.as_json()})
+    else:
+        console.result(f"{plan_text(planned.first, notes)}\n{views.planned_text(record)}")

@@ -1,0 +1,116 @@
+"""Sweeps on local machines: failures, scores, limits and the commands."""
+
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from sweeps.stand_in import COMMAND, GRID, write_script
+
+from support import eventually, supervisors_of, write
+from testbed.webhook import Webhook
+
+SWEEP = ("sweep", "--name", "s", "--launcher", "none")
+
+
+def states(sweep):
+    return [trial["state"] for trial in sorted(sweep["trials"], key=lambda t: t["trial"])]
+
+
+def test_a_failure_stops_no_other_values_stay_text_and_resume_runs_the_rest(cli, tmp_path):
+    values = ["010", "=1+1", "a 'b' $HOME <i>{n}", "-1e-3"]
+    write(
+        "train.py",
+        """
+        import os, sys
+        value, number, starts = sys.argv[1:]
+        print(value, file=open(starts, "a"))
+        print("changed", file=open("made.txt", "a"))
+        assert open("made.txt").read() == "made\\nchanged\\n"
+        assert number != "2" or os.path.exists(starts + ".mended"), "no good"
+        print(f"val_acc=9 acc=0.1\\nacc: {number}.5 acc_rate=7")
+        """,
+    )
+    listed = [{"value": value, "n": str(n)} for n, value in enumerate(values, 1)]
+    job = {"command": ["train.py", "{value}", "{n}", str(tmp_path / "starts")], "trials": listed}
+    write("job.yaml", json.dumps({**job, "maximize": "acc", "setup": "echo made >made.txt"}))
+    with Webhook() as hook:
+        first = json.loads(cli(*SWEEP, "job.yaml", "--json", "--notify", hook.url, status=1).stdout)
+        eventually(lambda: hook.events == ["started", "failed"])
+    assert [trial["score"] for trial in first["trials"]] == [4.5, 3.5, 1.5, None]
+    failed = first["trials"][-1]
+    assert failed["state"] == "failed" and failed["result"] is None and "no good" in failed["error"]
+    assert "no good" in cli("why", failed["name"], "--run", failed["run"]).stdout
+    assert "is a sweep" in cli("why", "s", status=2).stderr
+
+    write(tmp_path / "starts.mended")
+    assert "another command" in cli(*SWEEP, "job.yaml", "--resume", "--", "-v", status=2).stderr
+    second = json.loads(cli(*SWEEP, "job.yaml", "--resume", "--json").stdout)
+    assert (tmp_path / "starts").read_text().splitlines() == [*values, "=1+1"]
+    assert [trial["parameters"] for trial in second["trials"]] == listed[::-1]
+    with Path(second["output"], "trials.csv").open() as file:
+        shown = [row["value"] for row in csv.DictReader(file)]
+    assert shown == [
+        "-1e-3",
+        values[2],
+        "'=1+1",
+        "010",
+    ]
+    assert "&lt;i&gt;{n}" in Path(second["output"], "report.html").read_text()
+    assert cli.json("ls") == []
+
+
+def test_no_more_start_once_the_first_few_have_failed_alike(cli):
+    command = ("--", "python", "-c", "raise ValueError('bad {n}')")
+    done = cli(*SWEEP, "--json", "--grid", "n=1,2,3,4,5", *command, status=1)
+    assert states(json.loads(done.stdout)) == ["failed"] * 3 + ["not run"] * 2
+    assert "the first 3 trials failed alike" in done.stderr and cli.json("ls") == []
+
+
+def test_a_killed_dispatcher_repeats_no_trial_and_later_edits_reach_none(cli, home, tmp_path):
+    write_script()
+    gate = tmp_path / "open"
+    grid = ("--grid", "rate=0.1,0.2,0.3", "--grid", "depth=1", "--parallel", 2)
+    cli(*SWEEP, *grid, "--detach", *COMMAND, "--gate", gate)
+    eventually(lambda: cli("logs", "s").stdout.count("begins") == 2)
+    write("train.py", "raise SystemExit(1)")
+    assert "has not ended" in cli(*SWEEP, *grid, *COMMAND, status=2).stderr
+    for pid in supervisors_of(home / "sweeps/s/1"):
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: "no dispatcher" in cli("status", "s").stderr)
+    write(gate)
+    assert states(cli.json("attach", "s")) == ["succeeded"] * 3
+    assert len(list(home.glob("runs/*/*/run.json"))) == 3 and cli.json("ls") == []
+    assert not list(home.glob("*/*/*/snapshot"))
+
+
+@pytest.mark.sample("cancel")
+@pytest.mark.parametrize("how", ["cancel s", "down s", "down --all --yes", "down s-0"])
+def test_ending_a_sweep_starts_no_more_and_releases_its_machines(cli, how):
+    write_script()
+    cli(*SWEEP, *GRID, "--detach", *COMMAND, "--gate", "/never")
+    eventually(lambda: "begins" in cli("logs", "s", "--trial", 1).stdout)
+    cli(*how.split())
+    assert states(cli.json("attach", "s", status=130)) == ["cancelled"] + ["not run"] * 5
+    assert cli.json("ls") == []
+
+
+@pytest.mark.full
+def test_max_time_holds_for_the_whole_sweep(cli):
+    command = ("--", "sh", "-c", "sleep 2 # {n}")
+    grid = "n=" + ",".join(map(str, range(50)))
+    done = cli(*SWEEP, "--json", "--grid", grid, "--max-time", "20s", *command, status=4)
+    assert states(json.loads(done.stdout)).count("not run") >= 40 and cli.json("ls") == []
+
+
+@pytest.mark.full
+def test_results_that_are_left_on_a_machine_are_neither_erased_nor_released(cli):
+    command = ("--", "sh", "-c", "head -c 2000 /dev/zero >big-{n}")
+    done = cli(*SWEEP, "--json", "--grid", "n=1,2", "--collect-limit", "1kB", *command, status=3)
+    assert states(json.loads(done.stdout))[1] == "not run" and "s-0 stays" in done.stderr
+    assert "big-1" in cli("exec", "s-0", "--", "ls").stdout
+    cli("down", "s", status=2)
+    cli("down", "s", "--yes")
+    assert cli.json("ls") == []

@@ -1,0 +1,93 @@
+"""Sweeps on the simulated clouds: a controller, the money, and `down`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from controller.rented import controllers, workers
+from sweeps.stand_in import BEST_FIRST, COMMAND, GRID, order, write_script
+
+from gpulaunch.runs.controller.location import CONTROLLERS_FOLDER
+from supervisor.drill import on
+from support import eventually, find
+from testbed.cloud.host import LAPTOP
+from testbed.webhook import Webhook
+
+GATED = (*COMMAND, "--gate", "~/open")
+
+
+@pytest.fixture(autouse=True)
+def script(project, monkeypatch):
+    monkeypatch.setenv("GPULAUNCH_NETWORK_TIMEOUT", "6")
+    write_script()
+
+
+def start(cli, cloud, *options):
+    usual = ("--name", "s", "--launcher", "none", "--parallel", 2, "--detach", "--yes")
+    return cli("sweep", *usual, *on(cloud), *options, *GRID, *GATED).stderr
+
+
+def training(cloud):
+    """The machines on which a trial has begun."""
+    up = [each for each in workers(cloud) if each.host]
+    return [each for each in up if any(find(each.host.home, "workdir/work/model.txt"))]
+
+
+@pytest.mark.long
+@pytest.mark.default_cloud("aws")
+def test_a_controller_finishes_the_sweep_through_a_preemption_with_the_client_gone(cloud, cli):
+    cloud.add_controller_role()
+    with Webhook(LAPTOP) as hook:
+        assert "It is safe to shut the laptop." in start(cli, cloud, "--notify", hook.url)
+        [boss] = controllers(cloud)
+        with cloud.client_cut_off(hook.server_port):
+            eventually(lambda: len(training(cloud)) == 2, 240)
+            lost = training(cloud)[0]
+            cloud.reclaim(lost)
+            eventually(lambda: len([m for m in training(cloud) if m is not lost]) == 2, 240)
+            for machine in training(cloud):
+                if machine is not lost:
+                    machine.host.write("open", "")
+            eventually(lambda: boss.state == "stopped", 300)
+    assert cloud.living() == [boss] and len(cloud.instances) == 1 + 2 + 1
+    assert hook.events == ["started", "machine_lost", "recovered", "succeeded"]
+    runs = boss.host.home / CONTROLLERS_FOLDER / "s/home/runs"
+    assert len(list(runs.glob("*/*/run.json"))) == 6
+
+    sweep = cli.json("attach", "s")
+    trials = sweep["trials"]
+    assert order(trials) == BEST_FIRST and {trial["state"] for trial in trials} == {"succeeded"}
+    records = [json.loads(Path(trial["output"], "run.json").read_text()) for trial in trials]
+    assert sorted(record["attempts"] for record in records) == [1, 1, 1, 1, 1, 2]
+    assert 0 < sum(trial["cost"] for trial in trials) < sweep["cost"]
+    assert cli("logs", "s", "--grep", "begins").stdout.count("begins") == 7
+    assert Path(sweep["output"], "trials.csv").exists()
+    assert cloud.leftovers() == [] and cli.json("ls") == []
+
+
+@pytest.mark.full
+def test_down_releases_all_though_the_controller_is_gone(cloud, cli):
+    cloud.add_controller_role()
+    start(cli, cloud)
+    eventually(lambda: len(training(cloud)) == 2, 240)
+    eventually(lambda: "[t1 m0 r0] begins" in cli("logs", "s", "--trial", 1).stdout)
+    assert cli.json("status", "s")["state"] == "running"
+    assert {job["name"]: job["state"] for job in cli.json("ls")} == {"s": "running"}
+    cli("gc", "--cloud", cloud.name, "--yes")
+    assert len(cloud.living()) == 3
+    cloud.terminate(controllers(cloud)[0])
+    assert "gpulaunch down s" in cli("attach", "s", status=3).stderr
+    cli("down", "s", "--yes")
+    assert cloud.leftovers() == [] and cli.json("status", "s")["state"] == "cancelled"
+
+
+@pytest.mark.full
+def test_one_max_cost_ends_all_trials(cloud, cli):
+    options = ("sweep", "--name", "s", "--launcher", "none", "--parallel", 2, "--no-spot")
+    price = cloud.price(cloud.small, cloud.zones[0], "on-demand")
+    most = round(2 * price * 100 / 3600, 6)
+    arguments = (*options, *on(cloud), "--max-cost", f"{most:f}", *GRID, *GATED)
+    assert "6 trials, 2 at a time" in cli(*arguments, status=2).stderr and not cloud.instances
+    sweep = json.loads(cli(*arguments[:1], "--yes", "--json", *arguments[1:], status=4).stdout)
+    assert [trial["state"] for trial in sweep["trials"]] == ["failed"] * 2 + ["not run"] * 4
+    assert 0 < sweep["cost"] <= most and cloud.leftovers() == []
