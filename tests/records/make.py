@@ -163,7 +163,7 @@ def test_on_a_controller(keep, cli, aws):
 
 
 def test_a_sweep(keep, cli):
-    grid = ("--grid", "how=end,fail", "--minimize", "loss")
+    grid = ("--grid", "how=end,fail", "--minimize", "loss", "--machines", 2)
     with Webhook() as hook:
         arguments = ("--name", "tried", "--output", "results", *grid, "--notify", hook.url, *COUNT)
         cli("sweep", *arguments, "{how}", status=1)
