@@ -18,6 +18,7 @@ KINDS = {
     "sh run": "commands that are run on the local cloud",
     "python": "a program that is run",
     "yaml job": "a job file",
+    "yaml sweep": "a sweep's job file",
     "yaml config": "a config",
     "yaml schedule": "an ImageNet schedule",
     "text hosts": "a hosts file",
@@ -103,6 +104,11 @@ def test_python_runs(reader, home, request, block):
 @each("yaml job")
 def test_job_files_plan(reader, cli, block):
     assert cli.json("run", write("job.yaml", block.text), "--dry-run")["machines"]
+
+
+@each("yaml sweep")
+def test_sweep_files_plan(reader, cli, block):
+    assert cli.json("sweep", write("job.yaml", block.text), "--dry-run")["trials"]
 
 
 @each("yaml config")
