@@ -39,7 +39,7 @@ TARGET = Path(os.environ["SAMPLES"]).absolute()
 LEFT_OUT = shutil.ignore_patterns(
     *("key", "*.pem", "*.lock", "lock", "locks", "library", ".gpulaunch-agent", "*known_hosts"),
     *("supervisor.log", "*.cmd", "report.html", "__pycache__", "ssh", "overseer*"),
-    "downloads",
+    *("downloads", "trials.csv"),
 )
 SECRET = re.compile(
     r'(-----BEGIN.*?END[A-Z ]*-----|(?<="guard": ")\w+|(?<="UserData": ")(\\.|[^"])*)'
