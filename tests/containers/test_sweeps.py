@@ -14,7 +14,7 @@ def test_trials_share_one_container_that_is_set_up_once(cli, bed, engines, regis
     [host] = engines.boot(1)
     before = host.files()
     write_script()
-    setup = "echo once | tee /made-in-the-container; mkdir made; touch made/by-root"
+    setup = "echo once; touch /made-in-the-container; mkdir made; touch made/by-root"
     options = ("--hosts", bed.hosts_file(), "--container", f"{ADDRESS}/train:1", "--setup", setup)
     grid = ("--grid", "rate=0.3,0.1,0.2", "--grid", "depth=1", "--minimize", "loss")
     done = cli("sweep", "--json", "--launcher", "none", *options, *grid, *COMMAND)

@@ -3,7 +3,11 @@
 import csv
 import json
 import os
+import pty
+import re
 import signal
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -114,3 +118,23 @@ def test_results_that_are_left_on_a_machine_are_neither_erased_nor_released(cli)
     cli("down", "s", status=2)
     cli("down", "s", "--yes")
     assert cli.json("ls") == []
+
+
+@pytest.mark.full
+def test_a_terminal_shows_the_table_while_trials_run(cli, tmp_path):
+    write_script()
+    gate, (ours, theirs), shown = tmp_path / "open", pty.openpty(), b""
+    grid = ("--grid", "rate=0.1,0.3", "--grid", "depth=1", "--minimize", "loss")
+    command = [*cli.program, *SWEEP, *grid, *COMMAND, "--gate", gate]
+    terminal = {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
+    ends = {"stdin": subprocess.DEVNULL, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen(command, env={**os.environ, **terminal}, **ends) as process:
+        os.close(theirs)
+        with suppress(OSError):  # The other end has been closed.
+            while more := os.read(ours, 4096):
+                shown += more
+                if b"2 trials: 1 running, 1 waiting" in shown:
+                    gate.touch()
+    os.close(ours)
+    assert process.returncode == 0 and re.search(rb"2 +0.3 +1 +waiting", shown), shown
+    assert re.search(rb"2 +0.3 +1 +succeeded +0.21", shown), shown
