@@ -45,5 +45,5 @@ for epoch in range(EPOCHS):
         print(f"epoch {epoch + 1} loss={loss.item():.3f}")
 
 if rank == 0:
-    torch.save(net.state_dict(), "model.pt")  # What it writes here comes home in outputs/.
+    torch.save(net.state_dict(), "model.pt")  # What it writes here is downloaded to outputs/.
 dist.destroy_process_group()

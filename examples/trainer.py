@@ -30,4 +30,4 @@ arguments = TrainingArguments(
 )
 trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=dataset)
 trainer.train()
-trainer.save_model()  # What it writes here comes home in outputs/.
+trainer.save_model()  # What it writes here is downloaded to outputs/.

@@ -50,10 +50,20 @@ install_test_speedups() {
 # Installs, where it can, the real programs that tests run against. A test whose program is missing
 # is skipped with the reason, or fails when CI=true.
 prepare_test_programs() {
+    install_from_debian sshd:openssh-server ssh:openssh-client rsync:rsync mpirun:openmpi-bin \
+        ip:iproute2 ps:procps git:git tcsh:tcsh zsh:zsh fish:fish sudo:sudo nft:nftables tmux:tmux \
+        g++:build-essential rclone:rclone mkfs.ext4:e2fsprogs
+    unpack_cloud_init || echo "Could not fetch cloud-init" >&2
+    unpack_container_engines || echo "Could not fetch Docker and Podman" >&2
+    install_from_conda_forge conda:conda python38:python=3.8 openmpi5:openmpi=5 rclone:rclone \
+        seaweedfs:seaweedfs
+    install_horovod_frameworks
+}
+
+# Each argument is PROGRAM:PACKAGE. Only root installs, and only what is missing.
+install_from_debian() {
     local pair missing=()
-    for pair in sshd:openssh-server ssh:openssh-client rsync:rsync mpirun:openmpi-bin ip:iproute2 \
-        ps:procps git:git tcsh:tcsh zsh:zsh fish:fish sudo:sudo nft:nftables tmux:tmux g++:build-essential \
-        rclone:rclone mkfs.ext4:e2fsprogs; do
+    for pair in "$@"; do
         PATH=$PATH:/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
     done
     if ((${#missing[@]})) && [[ $EUID == 0 ]] && command -v apt-get >/dev/null; then
@@ -61,11 +71,6 @@ prepare_test_programs() {
         { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y \
             --no-install-recommends "${missing[@]}"; } >/dev/null || echo "That failed" >&2
     fi
-    unpack_cloud_init || echo "Could not fetch cloud-init" >&2
-    unpack_container_engines || echo "Could not fetch Docker and Podman" >&2
-    install_from_conda_forge conda:conda python38:python=3.8 openmpi5:openmpi=5 rclone:rclone \
-        seaweedfs:seaweedfs
-    install_horovod_frameworks
 }
 
 # Each argument is NAME:PACKAGE, and gets the environment $venv/tools/NAME.

@@ -44,6 +44,10 @@ def _check(words, env, cli):
                 assert "Dry run" in shown.stdout or "--json" in rest
             else:
                 flags = {k: v for k, v in context.params.items() if k in TABLE}
+                if verb == "init":  # Its options are repeatable, where a run takes one value.
+                    for key in ("data", "checkpoint_store", "role"):
+                        for value in flags.pop(key):
+                            settings.resolve(options.given({key: value}))
                 settings.resolve(options.given(flags))
         case ["python", "-m", module, *rest] if module in _MODULES:
             _MODULES[module](rest)

@@ -1,4 +1,4 @@
-"""The README and docs/, as a Markdown reader sees them."""
+"""The README, CONTRIBUTING.md and docs/, as a Markdown reader sees them."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @dataclass(frozen=True)

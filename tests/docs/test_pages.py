@@ -58,7 +58,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_messages_name_pages_that_exist():
-    named = {ROOT / path for path in re.findall(r"docs/\w+\.md", source())}
+    named = {ROOT / path for path in re.findall(r"docs/[\w-]+\.md", source())}
     assert named and named <= set(PAGES)
 
 
