@@ -28,6 +28,11 @@ def download_seconds() -> float:
     return seconds_from("GPULAUNCH_DOWNLOAD_TIMEOUT", programs.SECONDS)
 
 
+def pull_seconds() -> float:
+    """Return how long an image's pull may show no progress. Podman shows none as it unpacks."""
+    return seconds_from("GPULAUNCH_PULL_TIMEOUT", 1200)
+
+
 def capacity_pause() -> float:
     """Return how long to wait before asking again for capacity."""
     return seconds_from("GPULAUNCH_CAPACITY_PAUSE", 60)

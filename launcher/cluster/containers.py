@@ -13,6 +13,7 @@ from ..parallel import on_all
 from ..plan import container
 from ..remote.client import LongOperation, value_of
 from ..spec.container import Container
+from ..timeouts import pull_seconds
 from . import progress
 from .connection import Connection
 
@@ -96,4 +97,5 @@ def _config(conn: Connection, image: str, wanted: Container) -> PullConfig:
         "cloud": conn.facts.metadata,
         "may_sudo": conn.cloud.capabilities.may_sudo,
         "needs_gpus": bool(conn.facts.gpus),
+        "stall_seconds": pull_seconds(),
     }

@@ -191,6 +191,11 @@ class Registry:
         )
         (self._host.folder / "etc/htpasswd").write_text("".join(lines))
 
+    def stall(self):
+        """Never answer a request for a layer that it has now."""
+        links = "/tmp/registry/docker/registry/v2/repositories/*/_layers/*/*/link"
+        self._host.root(f"for link in {links}; do rm $link; mkfifo $link; done")
+
     def push(self, name, files=None, parts=("shell", "python"), architecture=None):
         """Store an image of these `parts` and further files, as `name`. Return its digest."""
         path, _, tag = name.partition(":")

@@ -9,6 +9,7 @@ import os
 import platform
 import pty
 import re
+import select
 import shutil
 import struct
 import subprocess
@@ -96,7 +97,8 @@ def _pull(context: OperationContext, engine: Engine, config: PullConfig, may_rep
     login = logins.find(name, config)
     pauses = list(_PAUSES if may_repeat else ())
     with _logged_in(context.agent_dir, engine, name, login) as pull:
-        while said := _run_with_progress([*engine.words, *pull, str(name)], context):
+        words = [*engine.words, *pull, str(name)]
+        while said := _run_with_progress(words, context, config["stall_seconds"]):
             if error := _explain(said, engine, name, config, login):
                 raise error
             if not pauses or re.search("x509|HTTP response to HTTPS", said):
@@ -127,8 +129,11 @@ def _logged_in(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run_with_progress(words: list[str], context: OperationContext) -> str:
-    """Return why a pull has failed, if it has. The engines count bytes only on a terminal."""
+def _run_with_progress(words: list[str], context: OperationContext, stall_seconds: float) -> str:
+    """Return why a pull has failed, if it has. The engines count bytes only on a terminal.
+
+    Raises if it stalls. Engines draw their lines again meanwhile, so only a new one is progress.
+    """
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 200, 200, 0, 0))
     env = {**os.environ, "TERM": "xterm"}
@@ -137,10 +142,20 @@ def _run_with_progress(words: list[str], context: OperationContext) -> str:
     )
     os.close(theirs)
     layers: dict[str, tuple[int, int]] = {}
-    text = ""
+    seen: set[str] = set()
+    text, deadline = "", time.monotonic() + stall_seconds
     with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # That is how it ends.
-        while data := terminal.read(1 << 16):
+        while True:
+            left = deadline - time.monotonic()
+            if left <= 0 or not select.select([terminal], [], [], left)[0]:
+                raise _give_up(process, words[-1], stall_seconds)
+            if not (data := terminal.read(1 << 16)):
+                break
             text = text[-2000:] + data.decode(errors="replace")
+            whole = _CONTROL.sub("\n", text).split("\n")[1:-1]
+            if new := {line.partition(" | ")[0] for line in whole} - seen:  # Less Podman's rate.
+                seen |= new
+                deadline = time.monotonic() + stall_seconds
             plain = _CONTROL.sub("", text)
             for layer, *sizes in _PROGRESS.findall(plain):
                 layers[layer] = (_bytes(*sizes[:2]), _bytes(*sizes[2:]))
@@ -153,6 +168,18 @@ def _run_with_progress(words: list[str], context: OperationContext) -> str:
     lines = [line.strip() for line in _CONTROL.sub("\n", text).split("\n") if line.strip()]
     errors = [line for line in lines if line.startswith("Error")]
     return (errors or lines or [f"it ended with status {process.returncode}"])[-1][:1000]
+
+
+def _give_up(process: subprocess.Popen[bytes], image: str, seconds: float) -> OperationError:
+    """End a pull that has stalled, and return its error."""
+    with suppress(PermissionError, subprocess.TimeoutExpired):  # It may run through sudo.
+        process.terminate()
+        process.wait(10)
+    return OperationError(
+        f"the pull of {image} has made no progress for {seconds:g} s",
+        "Check the registry, and the machine's network and disk.",
+        "GPULAUNCH_PULL_TIMEOUT sets the limit, in seconds.",
+    )
 
 
 def _bytes(number: str, unit: str) -> int:

@@ -35,6 +35,7 @@ class PullConfig(TypedDict):
     cloud: str  # Whose metadata service has the keys of the machine's role, if any.
     may_sudo: bool
     needs_gpus: bool
+    stall_seconds: float  # A pull that shows no progress for this long is given up.
 
 
 class PulledImage(TypedDict):
