@@ -1,6 +1,7 @@
 """Runs that a rented controller supervises: the whole story, and the money."""
 
 import json
+import re
 import time
 
 import pytest
@@ -52,7 +53,8 @@ def test_a_run_recovers_ends_and_reports_with_the_client_gone(cloud, bed, cli, h
             cloud.no_capacity(type=cloud.small)
             for instance in workers(cloud):
                 cloud.reclaim(instance)
-            away.wait(lambda: away.said.count("no capacity") > 2 * len(cloud.zones))
+            away.wait(lambda: away.said.count("no capacity") > 1 + 2 * len(cloud.zones))
+            assert re.search(r'no replacement yet: could not get [^"]*: no capacity"', away.said)
             assert workers(cloud) == [] and holding(CANARY, away.root) == ["secrets.json"]
             cloud.restore_capacity(type=cloud.small)
             away.training(2)

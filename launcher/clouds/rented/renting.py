@@ -291,8 +291,10 @@ class OfferFailover:
             if rental.spot and not rental.on_demand_fallback:
                 options.append("--on-demand-fallback")
             remedies.append(f"Try {', or '.join(options)}.")
+        # A warning shows only the first line, so that has the cause.
+        causes = ", ".join(dict.fromkeys(refusal.kind for _, refusal in tried)) or "no offer"
         return NoCapacity(
-            f"could not get {count_text(count, 'machine')} from {title}; it was asked for:",
+            f"could not get {count_text(count, 'machine')} from {title}: {causes}",
             *lines[:_MOST_LINES],
             *more,
             *dict.fromkeys(remedies),
