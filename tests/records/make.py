@@ -186,6 +186,27 @@ def test_a_bucket(keep, cli, bed, tmp_path, monkeypatch):
     keep("bucket", {"bucket": tmp_path / "bucket"})
 
 
+def test_results_in_a_store(keep, cli, aws, bed, project, home, tmp_path, monkeypatch):
+    """Paths in the archive are replaced by words of the same length, which keeps it whole."""
+    aws.add_controller_role()
+    with S3(bed, tool("seaweedfs") / "bin/weed") as s3:
+        for name, value in s3.env().items():
+            monkeypatch.setenv(name, value)
+        keys = ("--secret", "AWS_ACCESS_KEY_ID", "--secret", "AWS_SECRET_ACCESS_KEY")
+        store = ("--checkpoint-store", "s3://bucket/runs", *keys)
+        where = ("--cloud", "aws", "--instance-type", aws.small, "--detach")
+        wait = ("--setup", "until [ -e ~/go ]; do sleep 0.2; done")
+        cli("run", "--name", "left", *where, *store, *wait, *COUNT, "end")
+        for instance in aws.living():
+            eventually(lambda each=instance: each.host).write("go", "")
+        eventually(lambda: not aws.living(), 240)
+        [key] = [key for key in s3.keys("") if key.endswith("/results.tar")]
+        data = s3.get(key)
+    for word, folder in {**samples.places(home, project), "/ELSEWHERE": str(tmp_path)}.items():
+        data = data.replace(folder.encode(), word.ljust(len(folder), "_").encode())
+    write(TARGET / "stored-results/bucket" / key).write_bytes(data)
+
+
 @pytest.mark.parametrize("script", ["helper", "elastic"])
 def test_a_script_saves(keep, tmp_path, script):
     folder = tmp_path / "checkpoints"

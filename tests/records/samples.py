@@ -10,6 +10,7 @@ ROOT = Path(__file__).with_name("samples")
 SCRIPTS = Path(__file__).with_name("scripts")
 FIRST, SECOND = ROOT / "1-local-and-hosts", ROOT / "2-paid-clouds"
 CONTROLLER = ROOT / "5-controller/controller"
+STORED_RESULTS = ROOT / "6-stored-results/stored-results"
 
 # The trainer's settings. Its data is one picture of each class.
 PHASES = json.dumps([{"ep": 0, "sz": 16, "bs": 2}, {"ep": [0, 2], "lr": 0.01}])

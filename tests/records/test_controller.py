@@ -2,8 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
-from records.samples import CONTROLLER
+from records.samples import CONTROLLER, STORED_RESULTS
 
 from gpulaunch.clouds.rented import controller_links, controller_tags
 from gpulaunch.clouds.rented.ledger import ControllerLedger, Ledger
@@ -13,6 +14,8 @@ from gpulaunch.runs.controller.location import Controller
 from gpulaunch.runs.controller.mirror import in_charge
 from gpulaunch.runs.record import latest_run
 from gpulaunch.supervisor.notifications.notifier import urls_of
+from support import tool
+from testbed.storage import S3
 
 
 def test_the_client_knows_where_its_run_is_and_what_that_costs(far_away):
@@ -48,3 +51,17 @@ def test_its_tags_and_its_replica_are_read(far_away):
         1,
         "/home/ubuntu/.gpulaunch-controllers/away/output",
     )
+
+
+def test_the_results_that_it_left_in_a_store_are_fetched(cli, aws, bed, monkeypatch):
+    with S3(bed, tool("seaweedfs") / "bin/weed") as s3:
+        for name, value in s3.env().items():
+            monkeypatch.setenv(name, value)
+        s3.put_folder("runs", STORED_RESULTS / "bucket/runs")
+        store = ("--checkpoint-store", "s3://bucket/runs")
+        cli("connect", "left", "--cloud", "aws", *store, "--output", "results")
+    run = cli.json("attach", "left")
+    assert (run["state"], run["released"]) == ("succeeded", True)
+    assert run["receipt"]["extras"]["controller"] > 0
+    assert "found 0 of nobody" in cli("logs", "left").stdout
+    assert Path("results/outputs/large-0").read_text() == "x" * 100
