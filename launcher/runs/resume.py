@@ -50,7 +50,8 @@ def choose_checkpoint(
 
 
 def _choose(spec: RunSpec, resume: bool | None) -> tuple[RunSpec, Path | None]:
-    for note in tolerant.restore(spec.name):
+    # That reads all of a job's records, and a sweep has thousands that a trial has no use for.
+    for note in [] if spec.sweep else tolerant.restore(spec.name):
         log.warning("%s", note)
     last = refuse_if_live(spec.name)
     if resume is False:

@@ -8,8 +8,9 @@ from typing import Any
 
 from ...common import file_tree
 from ...common.file_tree import FOLDER
-from ...common.run_folder import SET_ASIDE, RunFolder
+from ...common.run_folder import ATTEMPT_SUFFIX, DAEMON_SUFFIX, SET_ASIDE, RunFolder
 from ...common.state_files import load_json, save_json
+from ..exec import runner
 from ..files import filesystem
 from ..paths import AgentPaths
 
@@ -28,6 +29,12 @@ def erase_earlier_runs(agent_dir: AgentPaths, root: str, directory: str) -> None
                 _go_back(agent_dir, directory, given)
             set_aside = os.path.join(agent_dir.root, SET_ASIDE)
             filesystem.remove(agent_dir, [agent_dir.written, set_aside, earlier.root])
+    # Each `open_run` would look for the processes of all of these again.
+    token = load_json(RunFolder(root).run_config)["token"]
+    for name in os.listdir(agent_dir.runners):
+        is_earlier = name.endswith((ATTEMPT_SUFFIX, DAEMON_SUFFIX)) and not name.startswith(token)
+        if is_earlier and not runner.is_alive(agent_dir, name):
+            filesystem.remove(agent_dir, [agent_dir.runner(name), agent_dir.command(name)])
 
 
 def _go_back(agent_dir: AgentPaths, directory: str, given: dict[str, list[Any]]) -> None:
