@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._operations import Group, Join, Layout, Match, Operation, Request
+from ._operations import Allreduce, Group, Join, Layout, Match, Op, Operation, Request
 from ._steady import SteadyPath, Steps
 from .exceptions import BrokenGroup, HorovodInternalError, MismatchError, exchanging
 
@@ -151,8 +151,22 @@ class Matcher:
     def begin_steady_step(self, layouts: tuple[Layout, ...]) -> None:
         with self._changed:
             self.steady.steps = Steps(self.steady.steps.begun + 1, layouts)
+            self.steady.is_in_step = True
             if self.steady.needs_round:
                 self._changed.notify()
+
+    def end_step(self, optimizer: object) -> None:
+        """Give the steady path to an optimizer that steps twice in a row, until it takes turns."""
+        steady = self.steady
+        is_repeat, steady.last_to_step = steady.last_to_step is optimizer, optimizer
+        if steady.owner is optimizer:
+            steady.owner = optimizer if is_repeat else None
+        elif is_repeat:
+            # Not while any rank has sent some of another optimizer's buckets.
+            busy = torch.tensor(int(steady.is_in_step), device="cpu")
+            request = Request("the end of a step", Allreduce(Op.Sum), (Layout.of(busy),))
+            if not self.start(request, [busy]).result()[0]:
+                steady.owner = optimizer
 
     def stop(self, cause: BaseException) -> None:
         """Make every call fail from now on."""

@@ -191,9 +191,8 @@ class Allreduce(Operation):
         _scale(values, self.prescale_factor / share)
         dist.all_reduce(values, _TORCH_OPS[self.op], group.process_group)
         if self.op is Op.Average:
-            is_whole = not (values.is_floating_point() or values.is_complex())
             divisor = group.size if share == 1 else group.size / share
-            values.div_(divisor, rounding_mode="floor" if is_whole else None)
+            values.div_(divisor, rounding_mode="floor" if _is_whole(values) else None)
         _scale(values, self.postscale_factor)
         return values
 
@@ -316,7 +315,12 @@ class Join(Operation):
 
 def _scale(values: Tensor, factor: float) -> None:
     if factor != 1:
-        values.copy_(values * factor)
+        # torch would multiply whole numbers in single precision.
+        values.copy_((values.double() if _is_whole(values) else values) * factor)
+
+
+def _is_whole(values: Tensor) -> bool:
+    return not (values.is_floating_point() or values.is_complex())
 
 
 def _bytes(buffer: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Summing gradients in buckets, each sent as soon as the backward pass has filled it.
 
-A bucket is matched and checked like any other operation, until the steady path is open to it.
+A bucket is matched and checked like any other operation, until its reducer has the steady path.
 """
 
 from __future__ import annotations
@@ -47,14 +47,19 @@ class _Gradients(Allreduce):
     """The sum of a bucket."""
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    strides: tuple[tuple[int, ...], ...] = ()
     factors: tuple[float, ...] = ()
 
     kind = "the gradient"
 
     def facts(self) -> dict[str, object]:
-        shapes = {f"the shape of {name}": shape for name, shape in self.shapes}
         order = [name for name, _ in self.shapes]
-        return {**shapes, "the order": order, "the factors before and after the sum": self.factors}
+        return {
+            **{f"the shape of {name}": shape for name, shape in self.shapes},
+            **{f"the strides of {name}": strides for name, strides in zip(order, self.strides)},
+            "the order": order,
+            "the factors before and after the sum": self.factors,
+        }
 
 
 class Reducer:
@@ -78,6 +83,11 @@ class Reducer:
         self._counts: dict[int, int] = {}
         self._sent = 0
         self._lock = threading.Lock()  # autograd has a thread for each device.
+        self._has_namesake = False
+        own_names = {bucket.name for bucket in self._buckets}
+        for other in set(_listeners.values()):
+            if any(bucket.name in own_names for bucket in other._buckets):
+                self._has_namesake = other._has_namesake = True
         for bucket in self._buckets:
             for weight in bucket.weights:
                 _listeners[id(weight)] = self
@@ -96,6 +106,8 @@ class Reducer:
                     f"backward_passes_per_step is {self.passes}: raise it to accumulate gradients"
                 )
             bucket.ready += count == self.passes
+            if self._has_namesake and not self._owns_steady_path:
+                return  # Equal names are matched in order, and only the steps have a fixed one.
             while self._sent < len(self._buckets) and self._buckets[self._sent].is_full():
                 self._send_next()
 
@@ -109,7 +121,9 @@ class Reducer:
             bucket.ready = 0
         for bucket in self._buckets:
             bucket.receive(keep)
-        self._matcher.steady.last_optimizers.append(self._token)
+        if self._is_steady:
+            self._matcher.steady.is_in_step = False
+        self._matcher.end_step(self._token)
 
     def discard(self) -> None:
         # Workers may have sent different numbers of buckets, so all send the rest.
@@ -117,9 +131,13 @@ class Reducer:
             self.finish(keep=False)
         self._counts.clear()
 
+    @property
+    def _owns_steady_path(self) -> bool:
+        return self._matcher.steady.owner is self._token
+
     def _send_next(self) -> None:
         if self._sent == 0:
-            self._is_steady = self._matcher.steady.is_open_to(self._token)
+            self._is_steady = self._owns_steady_path
             if self._is_steady:
                 self._matcher.begin_steady_step(tuple(bucket.layout for bucket in self._buckets))
         self._buckets[self._sent].send(self._is_steady)
@@ -141,8 +159,8 @@ class _Bucket:
         self.weights = weights
         self.ready = 0
         self._method, self._matcher = method, matcher
-        shapes = tuple((names[id(weight)], tuple(weight.shape)) for weight in weights)
-        self._sum = _Gradients(Op.Sum, shapes=shapes, factors=(method.before, method.after))
+        self._names = [names[id(weight)] for weight in weights]
+        self.name = f"{self._names[0]}.grad"
         self._sparse_dims: dict[int, int] = {}
         self._versions: list[int | None] = []
         self._under_way: Any = None
@@ -167,7 +185,7 @@ class _Bucket:
                 wait = self._matcher.steady.send(message).wait
         else:
             self.layout = Layout.of(message)
-            request = Request(f"{self._sum.shapes[0][0]}.grad", self._sum, (self.layout,))
+            request = Request(self.name, self._sum, (self.layout,))
             wait = self._matcher.start(request, [message]).result
         self._under_way = wait, message, context
 
@@ -212,6 +230,13 @@ class _Bucket:
         return headroom(sent, self._matcher.group.size) if self._method.needs_headroom else 1
 
     @cached_property
+    def _sum(self) -> _Gradients:
+        shapes = tuple(zip(self._names, (tuple(part.shape) for part in self._parts)))
+        strides = tuple(map(_strides, self._parts))
+        factors = self._method.before, self._method.after
+        return _Gradients(Op.Sum, shapes=shapes, strides=strides, factors=factors)
+
+    @cached_property
     def _flat(self) -> Tensor:
         return self.weights[0].new_empty(sum(weight.numel() for weight in self.weights))
 
@@ -227,6 +252,11 @@ class _Bucket:
 
 def _dense(gradient: Tensor) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _strides(part: Tensor) -> tuple[int, ...]:
+    """Return the strides that matter: those of a dimension of size 1 may be anything."""
+    return tuple(stride for stride, size in zip(part.stride(), part.shape) if size > 1)
 
 
 def _versions(gradients: list[Tensor | None]) -> list[int | None]:

@@ -1,13 +1,15 @@
 """The gradients that are sent without being matched, and the zeros of a rank that has joined.
 
-Once an optimizer has taken the last two steps, the ranks are known to agree on its buckets, and
-send them at once. A rank that joins can then only be missed. So it counts itself in the store, and
-a rank whose buckets are held up looks there. From then on, the rounds say how many steps there are.
+Once an optimizer has taken two steps in a row, the ranks are known to agree on its buckets, and
+send them at once. Only one optimizer at a time may do so: the owner. It changes only where a step
+ends, as the ranks begin to send at different times.
+
+A rank that joins can then only be missed. So it counts itself in the store, and a rank whose
+buckets are held up looks there. From then on, the rounds say how many steps there are.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +31,9 @@ class SteadyPath:
 
     def __init__(self, ranks: list[int], process_group: Any) -> None:
         self.steps = Steps()
-        self.last_optimizers: deque[object] = deque(maxlen=2)
+        self.owner: object = None
+        self.last_to_step: object = None
+        self.is_in_step = False
         self.has_seen_join = False
         self._process_group, self._size = process_group, len(ranks)
         self._store = dist.distributed_c10d._get_default_store()
@@ -43,9 +47,6 @@ class SteadyPath:
     def needs_round(self) -> bool:
         """Whether a rank that has joined may have yet to learn of a step."""
         return self.has_seen_join and self.steps.begun > self._begun_by_all
-
-    def is_open_to(self, optimizer: object) -> bool:
-        return list(self.last_optimizers) == [optimizer] * 2
 
     def send(self, bucket: Tensor) -> Any:
         """Begin to sum a bucket, and return torch's handle."""
@@ -77,7 +78,7 @@ class SteadyPath:
     def end_join(self) -> None:
         self._wait_for_zeros()
         self._joins, self.has_seen_join = self._joins + 1, False
-        self.last_optimizers.clear()  # They now differ from rank to rank.
+        self.owner = self.last_to_step = None  # They now differ from rank to rank.
 
     def _wait_for_zeros(self) -> None:
         while self._zeros_sent:

@@ -22,6 +22,8 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     pairs = [item if isinstance(item, tuple) else ("", item) for item in items]
     # A module's extra state, which may be anything, cannot be changed through its state dict.
     named = [(str(name), value) for name, value in pairs if isinstance(value, Tensor)]
+    if not named and any(not str(name).endswith("_extra_state") for name, _ in pairs):
+        raise ValueError(f"this {type(params).__name__} holds no tensors: pass model.state_dict()")
     named.sort(key=lambda pair: pair[0])
     names, tensors = [name for name, _ in named], [tensor for _, tensor in named]
     call = Call(Broadcast(int(root_rank)), "parameters")
@@ -33,8 +35,8 @@ def broadcast_optimizer_state(
 ) -> None:
     """The options too, such as the rate. The other workers need not have taken a step."""
     state = share(optimizer.state_dict() if rank() == root_rank else None, root_rank, "cpu")
-    if rank() != root_rank:
-        optimizer.load_state_dict(state)
+    # On the root too: loading ends any exchange of gradients, which all ranks must do alike.
+    optimizer.load_state_dict(state)
 
 
 def broadcast_object(

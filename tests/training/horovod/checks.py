@@ -306,6 +306,66 @@ def check_two_optimizers_whose_gradients_come_in_different_orders():
         assert_close([gradients(model) for model in models], [[tensor([1.0])], [tensor([100.0])]])
 
 
+def check_optimizers_with_the_same_names_are_kept_apart():
+    """Rank 0 leaves a weight of the first model unused, so that its gradients are ready last."""
+    models = [nn.ParameterList([torch.zeros(1), torch.zeros(1)]) for _ in range(2)]
+    optimizers = [sgd(model) for model in models]
+    sum(models[0][: 2 if RANK else 1]).mul(3).backward()
+    sum(models[1]).mul(100).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert [torch.cat(gradients(model)).tolist() for model in models] == [[3, 2], [100, 100]]
+
+
+def check_another_optimizer_steps_within_a_steady_step():
+    """Rank 0 leaves a weight unused, so it begins to send only after the other's steps."""
+    body = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+    head = nn.ParameterDict({"head": nn.Parameter(torch.zeros(2))})
+    often, seldom = sgd(body), sgd(head)
+    for head_steps in (0, 0, 1, 0, 0, 4, 0):
+        often.zero_grad()
+        sum(body[: 2 if RANK else 1]).mul(3).backward()
+        for _ in range(head_steps):
+            seldom.zero_grad()
+            (head["head"].sum() * 100 * RANK).backward()
+            seldom.step()
+            assert head["head"].grad.tolist() == [100, 100]
+        often.step()
+        assert torch.cat(gradients(body)).tolist() == [3, 2]
+
+
+def check_a_broadcast_between_the_backward_pass_and_the_step():
+    weights = nn.ParameterList([torch.zeros(1)])
+    optimizer = sgd(weights)
+    for step in range(5):
+        optimizer.zero_grad()
+        (weights[0] * 3 * (RANK + step)).backward()
+        if step == 3:
+            hvd.broadcast_optimizer_state(optimizer, 0)
+        optimizer.step()
+        assert weights[0].grad == 3 * (1 + step)
+
+
+def check_weights_in_another_memory_format_are_refused():
+    model = nn.Conv2d(2, 2, 2)
+    optimizer = sgd(model)
+    if RANK == 2:
+        model.to(memory_format=torch.channels_last)
+    model(torch.arange(8.0).view(1, 2, 2, 2)).sum().backward()
+    with refused("the strides of weight: rank 0 has (8, 4, 2, 1), and rank 2 has (8, 1, 4, 2)"):
+        optimizer.step()
+
+
+def check_large_integers_are_scaled_exactly():
+    assert hvd.allreduce(tensor(123456789), op=hvd.Sum, prescale_factor=2).item() == 6 * 123456789
+
+
+def check_a_broadcast_of_no_tensors_is_refused():
+    for wrong in (network(), {"model": network().state_dict()}):
+        with pytest.raises(ValueError, match="holds no tensors"):
+            hvd.broadcast_parameters(wrong, 0)
+
+
 def check_gradients_of_exchanges():
     for exchange, expected in [
         (lambda x: hvd.allreduce(x, op=hvd.Sum), 6),
