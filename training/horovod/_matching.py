@@ -7,6 +7,7 @@ decisions, and none has to lead. Calls with the same name, or with none, are mat
 
 from __future__ import annotations
 
+import atexit
 import threading
 import time
 import weakref
@@ -27,6 +28,7 @@ from .exceptions import BrokenGroup, HorovodInternalError, MismatchError, exchan
 _PAUSE_SECONDS = 0.005  # After a round that matched nothing.
 _POLL_SECONDS = 0.1  # Between two looks for a rank that has joined.
 _STUCK_SECONDS = 2.0  # Until then, another thread of the script may still make the missing call.
+_EXIT_SECONDS = 5.0  # For a call that is under way when the script ends.
 
 _Key = tuple[str, int]  # A name, and how many unmatched calls of that name came before.
 _JOIN = Request("hvd.join", Join(), ())
@@ -116,7 +118,9 @@ class Matcher:
         self._failure: BaseException | None = None
         self._join_gpu = 0
         self._stand_ins = 0
-        threading.Thread(target=self._serve, name="horovod", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="horovod", daemon=True)
+        self._thread.start()
+        atexit.register(self._leave)
 
     def start(self, request: Request, buffers: list[Tensor], *, is_unique: bool = False) -> Handle:
         """Begin a call, without waiting. With `is_unique`, its name must not be in use."""
@@ -173,6 +177,11 @@ class Matcher:
         with self._changed:
             self._failure = self._failure or cause
             self._changed.notify()
+
+    def _leave(self) -> None:
+        """A thread that returns from torch while Python is ending aborts the process."""
+        self.stop(RuntimeError("the script has ended"))
+        self._thread.join(_EXIT_SECONDS)
 
     def _serve(self) -> None:
         try:

@@ -595,3 +595,6 @@ for name, check in list(globals().items()):
     if name.startswith("check_"):
         check()
         print("passed", name)
+
+# A call that is still under way must not spoil the exit status.
+hvd.allreduce_async(torch.ones(10**7))
