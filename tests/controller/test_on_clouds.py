@@ -134,7 +134,7 @@ def test_one_that_is_stuck_outlasts_its_first_deadline_but_not_the_machines(
 @pytest.mark.full
 def test_it_keeps_alibabas_lease_and_idle_limit_in_the_clients_place(aliyun, cli, home):
     write(home / "config.yaml", "lease: 8s\n")
-    boss, _ = hand_over(cli, aliyun, "--keep", "--idle-timeout", "20s")
+    boss, _ = hand_over(cli, aliyun, "--no-spot", "--keep", "--idle-timeout", "20s")
     [worker] = workers(aliyun)
     eventually(lambda: not is_held(str(home / "aliyun/job" / lapses.LOCK)))
     assert cli.json("status", "job")["risks"] == []

@@ -78,7 +78,9 @@ def test_it_terminates_and_any_computer_gets_the_results(cloud, s3, bed, cli, dr
 
 
 @pytest.mark.full
-def test_it_keeps_its_disk_if_the_store_refuses(cloud, s3, cli, drill):  # noqa: F811
+def test_it_keeps_its_disk_if_the_store_refuses(cloud, s3, cli, drill, monkeypatch):  # noqa: F811
+    for name, value in s3.env("writer").items():
+        monkeypatch.setenv(name, value)
     _, boss, away = start(cli, cloud)
     finish(cloud)
     eventually(lambda: away.record.collected, 180)

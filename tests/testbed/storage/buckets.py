@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..bed import _ip, _run
 
-KEYS = {name: (f"{name}-id", f"{name}-secret-0123456789") for name in ("admin", "reader", "role")}
+_USERS = ("admin", "writer", "reader", "role")
+KEYS = {name: (f"{name}-id", f"{name}-secret-0123456789") for name in _USERS}
 
 _SIDE, _PORT, _MAC = "10.78.0.2", 8333, "02:02:00:00:00:01"
 _IN_OWN_TMP = 'exec 3<"$1"; shift; mount --bind "$0" /tmp; cd /tmp; exec /proc/self/fd/3 "$@"'
@@ -100,6 +101,7 @@ class S3:
         _run(*self._inside, *_shaping("eth0", rate))
 
     def delete_bucket(self):
+        """Unlike S3, SeaweedFS makes it again for an administrator's upload, but not a writer's."""
         for key in self.keys():
             self.client.delete_object(Bucket="bucket", Key=key)
         self.client.delete_bucket(Bucket="bucket")
@@ -188,6 +190,7 @@ def _identities(policies):
     named = {f"policy-{number}": _policy_text(each) for number, each in enumerate(policies)}
     rights = {
         "admin": {"actions": ["Admin", "Read", "List", "Write"]},
+        "writer": {"actions": ["Read", "List", "Write"]},
         "reader": {"actions": ["Read", "List"]},
         "role": {"policyNames": list(named)},
     }
