@@ -14,6 +14,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from controller.away import Away
@@ -23,11 +24,13 @@ from records import samples
 import gpulaunch_training
 from gpulaunch.agent.checkpoints import packing
 from gpulaunch.agent.checkpoints.watcher import listing
-from gpulaunch.clouds.rented import limits
+from gpulaunch.agent.files import script_folder
+from gpulaunch.clouds.rented import limits, release_marker
 from gpulaunch.clouds.rented.ledger import ControllerLedger, Ledger
 from gpulaunch.cluster import machines
 from gpulaunch.common.checkpoints.blob_files import new_id
 from gpulaunch.common.checkpoints.generations import BlobStore
+from gpulaunch.common.run_folder import RunFolder
 from gpulaunch.runs.record import latest_run
 from gpulaunch_training.imagenet import shards
 from support import Cli, eventually, find, tool, write
@@ -41,6 +44,7 @@ LEFT_OUT = shutil.ignore_patterns(
     *("supervisor.log", "*.cmd", "report.html", "__pycache__", "ssh", "overseer*"),
     *("downloads", "trials.csv"),
 )
+WITH_PATHS = ("journal", "records", "written", "checkpoints.link")
 SECRET = re.compile(
     r'(-----BEGIN.*?END[A-Z ]*-----|(?<="guard": ")\w+|(?<="UserData": ")(\\.|[^"])*)'
 )
@@ -59,11 +63,7 @@ def keep(home, project, tmp_path, monkeypatch):
         for part, folder in (folders or {"home": home, "project": project}).items():
             shutil.copytree(folder, TARGET / name / part, ignore=LEFT_OUT)
         for path in (TARGET / name).rglob("*"):
-            if (
-                path.suffix == ".json"
-                or path.name in ("journal", "records")
-                or path.parent.name == "bin"
-            ):
+            if path.suffix == ".json" or path.name in WITH_PATHS or path.parent.name == "bin":
                 text = SECRET.sub("left out", path.read_text())
                 for word, folder in samples.places(home, project).items():
                     text = text.replace(folder, word)
@@ -256,3 +256,48 @@ def test_blob_forms(keep, tmp_path):
     names = {"linked": linked, **{entry.path: blob for entry, blob in packed.items()}}
     sample = keep("blob-forms", {"generations": blobs.root})
     write(sample / "blobs.json", json.dumps(names))
+
+
+def test_a_scripts_own_folder(keep, cli, project, tmp_path):
+    """A machine's files in its second run, which saves in the script's own folder."""
+    write("saves/given", "synced")
+    cli("up", "own")
+    run = ("run", "--name", "own", "--launcher", "none", "--yes")
+    cli(*run, "--", "sh", "-c", "echo 1 > first.txt")
+    script = "echo 2 > saves/model.pt; sleep 600"
+    cli(*run, "--checkpoint-dir", "saves", "--detach", "--", "sh", "-c", script)
+    machine = Path(machines.find("own")[0].facts.folder)
+    [model] = eventually(lambda: list(machine.rglob("saves/model.pt")))
+    files = tmp_path / "files"
+    for name in ("written", "last-attempt", "checkpoints.link"):
+        write(files / name, next(machine.rglob(name)).read_text())
+    shutil.copytree(model.parent, files / "saves")
+    keep("own-folder", {"machine": files})
+
+
+def test_a_shared_folder(keep, tmp_path):
+    run, given = RunFolder(str(tmp_path)), write(tmp_path / "saves/given", "synced")
+    os.mkdir(run.shared_checkpoints)
+    script_folder.copy_to_shared(run, str(given.parent))
+    write(Path(run.shared_checkpoints, "model.pt"), "saved")
+    keep("shared-folder", {"shared-checkpoints": run.shared_checkpoints})
+
+
+def test_an_edit(keep, cli, home):
+    write("notes.txt", "as synced")
+    cli("up", "pool")
+    cli("sync", "pool")
+    next(home.rglob("notes.txt")).write_text("edited on the machine")
+    cli("sync", "pool")
+    keep("edit", {"edits": home / "edits"})
+
+
+def test_a_release_marker(far_away):
+    """What `down` asks the cloud to keep for the job of an earlier sample."""
+    far_away(samples.SECOND / "aws")
+    service = Mock(**{"resources.return_value": []})
+    release_marker.leave(service, Ledger.load("aws", "spot"), pytest.fail)
+    marker = dict(
+        zip(("region", "name", "tags"), service.mark_released.call_args.args, strict=True)
+    )
+    write(TARGET / "released/marker.json", json.dumps(marker, indent=2) + "\n")
