@@ -548,7 +548,8 @@ def check_state_and_sampler():
         )
     assert (state.batch, state.later) == (RANK + 1, "untracked")
     assert list(sampler) == [*whole[6:20], whole[6]][RANK::3] and len(sampler) == 5
-    assert sampler.state_dict() == {"epoch": 0, "processed_num": 6} and sampler.processed_num == 6
+    assert sampler.state_dict() == {"epoch": 0, "processed_num": 6, "processed_num_samples": 6}
+    assert sampler.processed_num == 6
     nn.init.constant_(model[0].bias, RANK)
     state.sync()
     assert state.batch == 1 and not model[0].bias.any()

@@ -44,7 +44,9 @@ class ElasticSampler(Sampler[int]):
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "processed_num": self.processed_num}
+        """Return the epoch, and the count under both Horovod's name and the first release's."""
+        count = self.processed_num
+        return {"epoch": self.epoch, "processed_num": count, "processed_num_samples": count}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         self.epoch = state_dict["epoch"]
