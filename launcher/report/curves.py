@@ -1,10 +1,11 @@
 """The loss and accuracy that a run recorded: in TensorBoard's files, or else in its output."""
 
+import itertools
 import math
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +18,18 @@ _MOST_CURVES = 6  # Of each kind.
 _MOST_EVENT_BYTES = 4096  # Larger ones hold pictures or graphs.
 _MOST_EVENTS = 400_000
 _MOST_LOG_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
 _ACCURACY = re.compile(r"(?<![a-z])(acc|accuracy)(?![a-z])|top-?_?[15]|losses/(train|test)_[15]$")
 _LOSS = re.compile(r"loss|xent")
 _PRINTED = re.compile(
     rb"\b((?:[a-z]+[_/])?(?:loss|acc|accuracy|top-?[15]))['\"]?(?: ?[:=] ?| )"
     rb"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b"
 )
-_NUMBER = rb"(?:tensor\()?([-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b))"
+_NUMBER = (
+    rb"(?:(?:tensor|array|np\.float\d+)\(\[?)?"
+    rb"([-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b))"
+)
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _STEP = re.compile(rb"\b(?:step|iter|iteration)['\"]?(?: ?[:=] ?| )(\d+)")
 
 Points = list[tuple[float, float]]
@@ -55,13 +61,14 @@ def charts(record: RunRecord) -> list[Chart]:
 
 def last_value(record: RunRecord, name: str) -> float | None:
     """Return the last value of this name in TensorBoard's files, or else in rank 0's output."""
-    if series := _from_events(record.outputs.outputs, lambda tag: tag == name):
+    if series := _from_events(record.outputs.outputs, name):
         return series[name][-1][1]
-    wanted = re.escape(name.lower().encode(errors="replace"))
+    word = name.encode(errors="replace").lower()
+    wanted = re.escape(word)
     printed = re.compile(rb"(?<![\w/.-])" + wanted + rb"['\"]?\s*[:= ]\s*['\"]?" + _NUMBER)
     for attempt in reversed(range(max(1, record.attempts))):
-        for line in reversed(list(_lines(_first_log(record, attempt)))):
-            if found := printed.findall(line):
+        for line in _lines_backwards(_first_log(record, attempt)):
+            if word in line and (found := printed.findall(_COLOUR.sub(b"", line))):
                 return float(found[-1])
     return None
 
@@ -74,7 +81,8 @@ def _first_log(record: RunRecord, attempt: int) -> Path:
     return record.outputs.logs / f"attempt-{attempt}" / "machine-0-rank-0.log"
 
 
-def _from_events(folder: Path, is_wanted: Callable[[str], bool] = _is_charted) -> dict[str, Points]:
+def _from_events(folder: Path, only: str = "") -> dict[str, Points]:
+    """Return the curves that are charted, or else that of `only` this tag."""
     series: dict[str, Points] = {}
     # Path.rglob raises if a live run removes a folder meanwhile.
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
@@ -82,8 +90,8 @@ def _from_events(folder: Path, is_wanted: Callable[[str], bool] = _is_charted) -
     # A file's name starts with the time at which it was begun.
     for path in sorted(found, key=lambda path: path.name):
         with suppress(OSError, ValueError, IndexError, TypeError, struct.error):  # It may be torn.
-            for tag, step, value in _scalars(path):
-                if is_wanted(tag):
+            for tag, step, value in _scalars(path, only.encode(errors="replace")):
+                if (tag == only) if only else _is_charted(tag):
                     _add(series.setdefault(tag, []), step, value)
     return series
 
@@ -95,15 +103,21 @@ def _add(points: Points, step: float, value: float) -> None:
     points.append((step, value))
 
 
-def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
-    """Each record is a length, a checksum, an Event in protobuf's encoding, and a checksum."""
+def _scalars(path: Path, word: bytes) -> Iterator[tuple[str, int, float]]:
+    """Yield the scalars of all events that hold `word`. With no word, only of the first events.
+
+    Each record is a length, a checksum, an Event in protobuf's encoding, and a checksum.
+    """
     with path.open("rb") as file:
-        for _ in range(_MOST_EVENTS):
+        for _ in itertools.count() if word else range(_MOST_EVENTS):
             size = struct.unpack("<Q4x", file.read(12))[0]
             if size > _MOST_EVENT_BYTES:
                 file.seek(min(size, 1 << 40) + 4, 1)
                 continue
-            event = dict(_fields(file.read(size + 4)[:size]))
+            data = file.read(size + 4)[:size]
+            if word not in data:
+                continue
+            event = dict(_fields(data))
             for _, encoded in _fields(event.get(5, b"")):
                 value = dict(_fields(encoded))
                 tensor = dict(_fields(value.get(8, b"")))
@@ -154,6 +168,20 @@ def _from_log(record: RunRecord) -> tuple[dict[str, Points], str]:
     axis = "step" if has_steps else "reading"
     curves = {name: points for name, points in series.items() if len(points) > 1}
     return curves, f"{axis}, from rank 0's output"
+
+
+def _lines_backwards(log: Path) -> Iterator[bytes]:
+    """Yield every line of a log in lower case, the last first."""
+    with suppress(OSError), log.open("rb") as file:
+        end, cut = log.stat().st_size, b""
+        while end:
+            start = file.seek(max(0, end - _BLOCK_BYTES))
+            cut, *lines = (file.read(end - start).lower() + cut[:_BLOCK_BYTES]).splitlines() or [
+                b""
+            ]
+            yield from reversed(lines)
+            end = start
+        yield cut
 
 
 def _lines(log: Path) -> Iterator[bytes]:

@@ -47,7 +47,7 @@ def test_curves_are_drawn_though_a_folder_of_outputs_goes(
     for name in ("gone", "kept"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "events.out.tfevents.1").touch()
-    monkeypatch.setattr(curves, "_scalars", lambda path: [(f"{path.parent.name}/loss", 1, 0.5)])
+    monkeypatch.setattr(curves, "_scalars", lambda path, _: [(f"{path.parent.name}/loss", 1, 0.5)])
     remove_as_it_is_opened(tmp_path / "gone")
     [chart] = curves.charts(SimpleNamespace(outputs=SimpleNamespace(outputs=tmp_path)))
     assert chart.curves == {"kept/loss": [(1, 0.5)]}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gpulaunch.report import curves
 from gpulaunch.sweeps import scores
 from support import write
 
@@ -74,12 +75,19 @@ def test_only_a_finite_number_is_a_score(tmp_path, text, goal, score):
     json.dumps(scores.result(tmp_path), allow_nan=False)
 
 
-def test_the_score_comes_from_tensorboard_before_the_log(cli):
+def test_the_score_comes_from_tensorboard_before_the_log(cli, monkeypatch):
     from torch.utils.tensorboard import SummaryWriter
 
     command = ("--launcher", "none", "--", "echo", "val/f1 9 loss 1 loss=nan")
     output = Path(cli.json("run", *command)["output"])
     assert (scores.score(output, "val/f1"), scores.score(output, "loss")) == (9, None)
+    steps = "step 1 took a while\n" * 500_000  # A chart samples so long a log.
+    last = "{'ppl': np.float64(0.5)}\n\x1b[1mf1\x1b[0m: 7\nacc 0.9\n"
+    log = f"first 1\nacc 0.1\n{steps}middle 2\n{steps}{last}"
+    write(output / "logs/attempt-0/machine-0-rank-0.log", log)
+    expected = {"first": 1, "middle": 2, "ppl": 0.5, "f1": 7, "acc": 0.9}
+    assert {goal: scores.score(output, goal) for goal in expected} == expected
+    monkeypatch.setattr(curves, "_MOST_EVENTS", 2)  # That too is only for charts.
     with SummaryWriter(output / "outputs/board") as writer:
         for step, value in enumerate((0.75, 0.25)):
             writer.add_scalar("val/f1", value, step)
