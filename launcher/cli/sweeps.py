@@ -20,8 +20,8 @@ from ..errors import (
     exit_status,
 )
 from ..runs.controller.location import RELEASED, Controller
-from ..runs.record import RUNNING, RunFiles, RunRecord
-from ..sweeps import results
+from ..runs.record import RUNNING, RunFiles, RunRecord, latest_run
+from ..sweeps import lookup, results
 from ..sweeps.handle import Sweep
 from ..sweeps.record import WAITING, Ending, Entry, SweepJournal, SweepRecord
 from ..timeouts import stuck_seconds
@@ -139,7 +139,9 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
     from .releasing import Release
 
     name, cloud, journal = sweep.name, sweep.record.spec.cloud, sweep.journal
-    is_clean = True
+    is_clean, jobs = True, sweep.record.jobs
+    if journal.ending and not lookup.is_open(sweep.record):
+        jobs = list(journal.ending.kept)  # Other jobs may have taken the others' names since.
     try:
         if not journal.ending:
             sweep.ask_to_cancel(now=True)
@@ -154,14 +156,23 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
             console.warn(str(error))
     problems: list[GpulaunchError] = []
     if mirror := sweep.mirror:  # First, or it might rent more.
+        if is_clean and (left := _left_behind(sweep)):  # Only the controller can log in to those.
+            doubt = f"the machines of {name} hold results that no run collected:"
+            console.confirm(doubt, console.abridged(left), "Delete them?", yes)
+            yes = True
         try:
             mirror.release(forget=forget)
         except (GpulaunchError, OSError) as error:
             advice = f"To give up on it: gpulaunch down {name} --forget"
             problems.append(MachineError(str(error), advice if mirror.controller.host else ""))
+        if not is_clean and (hosts := sweep.record.spec.hosts):
+            console.warn(
+                f"only the controller knew where the trials ran, so these hosts may keep their "
+                f"processes, files and secrets: {', '.join(dict.fromkeys(hosts))}"
+            )
     # Jobs that a controller has rented may be known only by their tags.
     is_searched = not is_clean and registry.capabilities(cloud).has_api
-    for job in [name, *sweep.record.jobs]:
+    for job in [name, *jobs]:
         is_known = machines.find(job, online=False) or registry.begun(job)
         if is_known or registry.with_controllers(job) or (is_searched and job != name):
             try:
@@ -181,6 +192,11 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
         journal.add(Entry(ending=ending))
     journal.read()
     return results.as_json(journal)
+
+
+def _left_behind(sweep: Sweep) -> list[str]:
+    kept = sweep.journal.ending.kept if sweep.journal.ending else ()
+    return [path for run in map(latest_run, kept) if run for path in run.left_behind]
 
 
 def _await_end(sweep: Sweep) -> bool:

@@ -13,13 +13,14 @@ from ..clouds.base import Observer
 from ..cluster.connection import Connection
 from ..cluster.progress import Show
 from ..common.file_tree import FILE, LINK
-from ..errors import GpulaunchError, MachineError
+from ..errors import GpulaunchError, MachineError, SupervisorStuck
 from ..runs.controller import access, login_key, stored_results
 from ..runs.controller.location import RELEASED, Controller
 from ..runs.controller.results import fetch_missing
 from ..runs.record import OutputFolder, RunFiles, RunRecord
 from ..runs.snapshot import Snapshot
 from ..spec.run import is_name
+from ..timeouts import stuck_seconds
 from . import results
 from .record import SweepFiles, SweepJournal, SweepRecord
 
@@ -36,6 +37,8 @@ class SweepMirror:
         self._theirs = SweepFiles(sweep.name, sweep.number, Path(controller.paths.home))
         self._observer = observer
         self._conn: Connection | None = None
+        self._checked = time.monotonic()
+        self._has_restarted = False  # And the journal has had nothing new since.
 
     def update(self) -> None:
         """Pass on a request to cancel, and copy what is new in the journal."""
@@ -49,6 +52,10 @@ class SweepMirror:
                 data = conn.agent.read_pieces(str(theirs.journal), [rest])
                 with files.journal.open("ab") as file:
                     file.write(data)
+                self._has_restarted = False
+            elif time.monotonic() > self._checked + stuck_seconds():
+                self._revive(conn)
+                self._checked = time.monotonic()
 
     def run(self, *arguments: str) -> str:
         """Run a gpulaunch command there, and return its output."""
@@ -118,6 +125,16 @@ class SweepMirror:
             raise access.ControllerGone(f"{self.controller.label} has lost the sweep's files")
         access.run(conn, self.controller.paths.start, "accept")
         return conn
+
+    def _revive(self, conn: Connection) -> None:
+        """Start the dispatcher again if it has died. Raises if that did not help the last time."""
+        lock, log = self._theirs.supervisor_lock, self._theirs.supervisor_log
+        if "free" in access.run(conn, "sh", "-c", 'flock -ns "$0" echo free || true', str(lock)):
+            if self._has_restarted:
+                problem = f"the dispatcher of {self._sweep.name} keeps failing"
+                raise SupervisorStuck(problem, f"See {log} on {self.controller.label}")
+            access.run(conn, self.controller.paths.start, "accept")
+            self._has_restarted = True
 
     def _close(self) -> None:
         if self._conn:

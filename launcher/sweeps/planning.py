@@ -20,7 +20,7 @@ from ..runs.controller import preparation
 from ..runs.controller.choice import Choice
 from ..runs.controller.location import Controller
 from ..runs.handle import refuse_if_live
-from ..runs.record import SUCCEEDED
+from ..runs.record import FAILED, SUCCEEDED
 from ..runs.redaction import redacted
 from ..runs.snapshot import Snapshot
 from ..spec import sweep as sweep_spec
@@ -50,7 +50,7 @@ def plan(
     if spec.spares:
         raise UsageError("--spares: a sweep keeps no spare machines", "Leave it out.")
     goal = asked.minimize or asked.maximize
-    done = _succeeded(spec, parameters, goal) if resume else []
+    done, failed = _earlier(spec, parameters, goal) if resume else ([], [])
     parallel = max(1, min(_parallel(spec, asked.parallel), len(parameters) - len(done)))
     jobs = job_names(name, parallel)
     _check_names(name, jobs)
@@ -87,6 +87,7 @@ def plan(
         started=time.time(),
         resumed=[trial for trial, _ in done],
         resumed_outputs={str(trial.number): str(folder) for trial, folder in done},
+        failed_earlier=failed,
     )
     return SweepPlan(record, first)
 
@@ -173,8 +174,13 @@ def _check_secrets_are_not_values(spec: RunSpec, trials: list[Parameters]) -> No
             )
 
 
-def _succeeded(spec: RunSpec, trials: list[Parameters], goal: str) -> list[tuple[Trial, Path]]:
-    """Return the last sweep's trials that need not run again, renumbered, with their folders."""
+def _earlier(
+    spec: RunSpec, trials: list[Parameters], goal: str
+) -> tuple[list[tuple[Trial, Path]], list[int]]:
+    """Return how these trials have fared so far, by their new numbers.
+
+    First those that need not run again, with their folders, and then those that have failed.
+    """
     last = latest_sweep(spec.name)
     if not last:
         raise UsageError(f"cannot resume {spec.name}: there has been no such sweep")
@@ -189,11 +195,14 @@ def _succeeded(spec: RunSpec, trials: list[Parameters], goal: str) -> list[tuple
     earlier = {
         frozenset(last.parameters[trial.number - 1].items()): trial
         for trial in SweepJournal(last).trials.values()
-        if trial.state == SUCCEEDED
     }
-    found = []
+    found, failed, failed_before = [], [], set(last.failed_earlier)
     for number, parameters in enumerate(trials, 1):
         trial = earlier.get(frozenset(parameters.items()))
-        if trial and (folder := last.output_of(trial)).is_dir():
+        if not trial:
+            continue
+        if trial.state == SUCCEEDED and (folder := last.output_of(trial)).is_dir():
             found.append((replace(trial, number=number, score=scores.score(folder, goal)), folder))
-    return found
+        elif trial.state == FAILED or trial.number in failed_before:
+            failed.append(number)
+    return found, failed

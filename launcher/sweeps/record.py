@@ -82,6 +82,7 @@ class SweepRecord:
     # What --resume has taken over: the trials, and their output folders by their numbers.
     resumed: Sequence[Trial] = ()
     resumed_outputs: Mapping[str, str] = field(default_factory=dict)
+    failed_earlier: Sequence[int] = ()  # The numbers of the trials that --resume starts last.
 
     @property
     def files(self) -> "SweepFiles":

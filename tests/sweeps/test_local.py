@@ -39,7 +39,8 @@ def test_a_failure_stops_no_other_values_stay_text_and_resume_runs_the_rest(cli,
     )
     listed = [{"value": value, "n": str(n)} for n, value in enumerate(values, 1)]
     job = {"command": ["train.py", "{value}", "{n}", str(tmp_path / "starts")], "trials": listed}
-    write("job.yaml", json.dumps({**job, "maximize": "acc", "setup": "echo made >made.txt"}))
+    setup = "mkdir once; echo made >made.txt"
+    write("job.yaml", json.dumps({**job, "maximize": "acc", "setup": setup}))
     with Webhook() as hook:
         first = json.loads(cli(*SWEEP, "job.yaml", "--json", "--notify", hook.url, status=1).stdout)
         eventually(lambda: hook.events == ["started", "failed"])
@@ -67,10 +68,16 @@ def test_a_failure_stops_no_other_values_stay_text_and_resume_runs_the_rest(cli,
 
 
 def test_no_more_start_once_the_first_few_have_failed_alike(cli):
-    command = ("--", "python", "-c", "raise ValueError('bad {n}')")
-    done = cli(*SWEEP, "--json", "--grid", "n=1,2,3,4,5", *command, status=1)
-    assert states(json.loads(done.stdout)) == ["failed"] * 3 + ["not run"] * 2
+    rest = ("--json", "--grid", "n=1,2,3,4", "--", "python", "-c", "assert {n} > 3, 'bad {n}'")
+    done = cli(*SWEEP, *rest, status=1)
+    assert states(json.loads(done.stdout)) == ["failed"] * 3 + ["not run"]
     assert "the first 3 trials failed alike" in done.stderr and cli.json("ls") == []
+    resumed = cli(*SWEEP, "--resume", *rest, status=1)  # It does not stop at the same three.
+    assert states(json.loads(resumed.stdout)) == ["failed"] * 3 + ["succeeded"]
+
+    cli("up", "s-0")  # No longer the sweep's.
+    cli("down", "s")
+    assert [job["name"] for job in cli.json("ls")] == ["s-0"]
 
 
 def test_a_killed_dispatcher_repeats_no_trial_and_later_edits_reach_none(cli, home, tmp_path):

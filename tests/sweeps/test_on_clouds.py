@@ -91,3 +91,14 @@ def test_one_max_cost_ends_all_trials(cloud, cli):
     sweep = json.loads(cli(*arguments[:1], "--yes", "--json", *arguments[1:], status=4).stdout)
     assert [trial["state"] for trial in sweep["trials"]] == ["failed"] * 2 + ["not run"] * 4
     assert 0 < sweep["cost"] <= most and cloud.leftovers() == []
+
+
+@pytest.mark.full
+def test_down_asks_of_results_on_the_machines_before_it_ends_the_controller(cloud, cli):
+    cloud.add_controller_role()
+    options = ("--name", "s", "--launcher", "none", "--yes", "--collect-limit", "1kB", *on(cloud))
+    command = ("--", "sh", "-c", "head -c 2000 /dev/zero >big-{n}")
+    cli("sweep", *options, "--grid", "n=1", *command, status=3)
+    assert "big-1" in cli("down", "s", status=2).stderr and len(cloud.living()) == 2
+    cli("down", "s", "--yes")
+    assert cloud.leftovers() == []

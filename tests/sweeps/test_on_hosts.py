@@ -10,7 +10,8 @@ import pytest
 from controller.away import give_cron
 from sweeps.stand_in import BEST_FIRST, COMMAND, GRID, order, write_script
 
-from support import write
+from gpulaunch.runs.controller.location import CONTROLLERS_FOLDER
+from support import eventually, find, write
 
 
 @pytest.mark.long
@@ -57,3 +58,44 @@ def test_a_controller_on_a_host_dispatches_and_a_dead_host_loses_no_trial(bed, c
     assert {(t["result"]["host"], t["result"]["token"]) for t in trials} == {("h1", "backward")}
     assert "begins 0.1 4" in cli("logs", trials[0]["name"], "--run", trials[0]["run"]).stdout
     assert [host.files() for host in (worker, boss)] == before
+
+
+@pytest.mark.full
+def test_erasing_a_trial_spares_what_is_mounted_in_the_working_folder(bed, cli):
+    [host] = bed.boot(1)
+    script = (
+        "mkdir -p in/share; until [ -e ~/open ]; do sleep 0.1; done; "
+        "touch in/own-{n} in/share/{n}; echo sees in/own-* in/share/*; "
+        "until [ {n} = 1 -o -e ~/end ]; do sleep 0.1; done"
+    )
+    options = ("--name", "s", "--hosts", bed.hosts_file(), "--launcher", "none", "--detach")
+    cli("sweep", *options, "--grid", "n=1,2", "--", "sh", "-c", script)
+    eventually(lambda: any(find(host.home, "in/share")))
+    host.root("mount -t tmpfs -o uid=1000 none $(find /home -path '*/in/share')")
+    host.write("open", "")
+    seen = eventually(lambda: cli("logs", "s", "--trial", 2).stdout)
+    assert "sees in/own-2 in/share/1 in/share/2\n" in seen
+    host.root("umount $(find /home -path '*/in/share')")
+    host.write("end", "")
+    cli("attach", "s")
+
+
+@pytest.mark.full
+def test_down_ends_a_sweep_whose_dispatcher_on_the_controller_cannot_start(bed, cli):
+    _, boss = bed.boot(2)
+    give_cron(boss)
+    write_script()
+    options = ("--hosts", write("hosts.txt", "h1\n"), "--controller", "h2", "--launcher", "none")
+    cli("sweep", "--name", "s", *options, "--detach", *GRID, *COMMAND, "--gate", "/never")
+    eventually(lambda: "begins" in cli("logs", "s").stdout)
+    [record] = find(boss.home / CONTROLLERS_FOLDER, "sweep.json")
+    record.write_text("{")
+    boss.root(
+        "for p in /proc/[0-9]*; do grep -qa 'supervisor[.]sweep' $p/cmdline && kill -9 ${p##*/}; "
+        "done; true"
+    )
+    done = cli("down", "s", status=2, env={"GPULAUNCH_STUCK_TIMEOUT": "3"})
+    assert "the dispatcher of s keeps failing" in done.stderr
+    done = cli("down", "s", "--yes", env={"GPULAUNCH_STUCK_TIMEOUT": "3"})
+    assert "may keep their processes, files and secrets: h1" in done.stderr
+    assert cli.json("ls") == []

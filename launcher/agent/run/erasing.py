@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from ...common import file_tree
@@ -17,7 +18,7 @@ from ..paths import AgentPaths
 
 def note_given_files(agent_dir: AgentPaths, root: str, directory: str) -> None:
     if not os.path.exists(RunFolder(root).given):
-        save_json(RunFolder(root).given, _versions(directory))
+        save_json(RunFolder(root).given, _look(directory)[0])
 
 
 def erase_earlier_runs(agent_dir: AgentPaths, root: str, directory: str) -> None:
@@ -39,18 +40,36 @@ def erase_earlier_runs(agent_dir: AgentPaths, root: str, directory: str) -> None
 
 def _go_back(agent_dir: AgentPaths, directory: str, given: dict[str, list[Any]]) -> None:
     """Delete what is new or changed. The next sync and set-up make what is then missing."""
-    found = _versions(directory)
-    synced = {row[0] for row in (load_json(agent_dir.manifest(directory)) or {}).get("entries", ())}
-    synced.update(path[:at] for path in list(synced) for at, c in enumerate(path) if c == "/")
+    found, mounts = _look(directory)
+    manifest = load_json(agent_dir.manifest(directory)) or {}
+    synced = _with_parents(row[0] for row in manifest.get("entries", ()))
     if any(found.get(path) != given[path] for path in given.keys() - synced):
         filesystem.remove(agent_dir, glob.glob(os.path.join(glob.escape(agent_dir.root), "*.done")))
-    changed = [path for path in found if found[path] != given.get(path)]
+        # Set-up starts afresh: `git clone` fails if it finds its folder.
+        given = {path: version for path, version in given.items() if path in synced}
+    spared = _with_parents(mounts)
+    changed = [path for path in found if found[path] != given.get(path) and path not in spared]
     filesystem.remove(agent_dir, [os.path.join(directory, path) for path in changed])
 
 
-def _versions(directory: str) -> dict[str, list[Any]]:
-    """List a folder, parents first. Python's caches are no run's own."""
-    entries = file_tree.scan(
-        directory, skip=lambda path: os.path.basename(path) == "__pycache__", tolerant=True
-    )
-    return {e.path: [FOLDER] if e.kind == FOLDER else e.version for e in entries if e.path}
+def _look(directory: str) -> tuple[dict[str, list[Any]], list[str]]:
+    """Return the versions of a folder's files, parents first, and the mount points in it.
+
+    What is mounted may be a bucket or a share with others' files, so it is not listed. Nor are
+    Python's caches, which are no run's own.
+    """
+    mounts = []
+
+    def skip(path: str) -> bool:
+        full = os.path.join(directory, path)
+        if os.path.isdir(full) and os.path.ismount(full):
+            mounts.append(path)
+            return True
+        return os.path.basename(path) == "__pycache__"
+
+    entries = file_tree.scan(directory, skip=skip, tolerant=True)
+    return {e.path: [FOLDER] if e.kind == FOLDER else e.version for e in entries if e.path}, mounts
+
+
+def _with_parents(paths: Iterable[str]) -> set[str]:
+    return {path[:at] for path in paths for at, c in enumerate(path + "/") if c == "/"}

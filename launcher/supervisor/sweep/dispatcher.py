@@ -61,6 +61,9 @@ class Dispatcher:
         self._is_on_controller = bool(controller)
         self._budget = Budget(self._sweep, controller)
         own = [trial for trial in journal.trials.values() if not self._sweep.is_resumed(trial)]
+        # Or a resumed sweep would stop at the same few failures, and never get to the rest.
+        failed = set(self._sweep.failed_earlier)
+        own.sort(key=lambda trial: trial.number in failed)
         self._first_few = [trial.number for trial in own[:FIRST_FEW]]
         self._waiting = deque(trial.number for trial in own if trial.state == WAITING)
         self._adopted = {trial.job: trial for trial in own if trial.state == RUNNING}
