@@ -10,7 +10,8 @@ import pytest
 from controller.away import give_cron
 from sweeps.stand_in import BEST_FIRST, COMMAND, GRID, order, write_script
 
-from gpulaunch.runs.controller.location import CONTROLLERS_FOLDER
+from gpulaunch.runs.controller.location import Controller
+from gpulaunch.sweeps.record import SweepFiles
 from support import eventually, find, write
 
 
@@ -88,8 +89,7 @@ def test_down_ends_a_sweep_whose_dispatcher_on_the_controller_cannot_start(bed, 
     options = ("--hosts", write("hosts.txt", "h1\n"), "--controller", "h2", "--launcher", "none")
     cli("sweep", "--name", "s", *options, "--detach", *GRID, *COMMAND, "--gate", "/never")
     eventually(lambda: "begins" in cli("logs", "s").stdout)
-    [record] = find(boss.home / CONTROLLERS_FOLDER, "sweep.json")
-    record.write_text("{")
+    boss.root(f"echo '#!/bin/sh' >{Controller.load(SweepFiles('s', 1)).paths.start}")
     boss.root(
         "for p in /proc/[0-9]*; do grep -qa 'supervisor[.]sweep' $p/cmdline && kill -9 ${p##*/}; "
         "done; true"
