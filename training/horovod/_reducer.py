@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ._matching import Matcher
 from ._operations import Allreduce, Layout, Op, Request, headroom
-from .compression import Compressor, FP16Compressor
+from .compression import Compression, Compressor, FP16Compressor
 from .exceptions import exchanging
 
 # As in DDP: a small first bucket puts the network to work early.
@@ -82,6 +82,8 @@ class Reducer:
         self._kinds = {id(weight): (weight.device, weight.dtype) for weight in weights}
         self._counts: dict[int, int] = {}
         self._sent = 0
+        self._kept_last = False  # Whether the last sums became this rank's gradients.
+        self._dropped_last = False  # Whether the script threw them away.
         self._lock = threading.Lock()  # autograd has a thread for each device.
         self._has_namesake = False
         own_names = {bucket.name for bucket in self._buckets}
@@ -121,9 +123,23 @@ class Reducer:
             bucket.ready = 0
         for bucket in self._buckets:
             bucket.receive(keep)
+        # Only a rank that has dropped a pass looks, since that waits for its GPU.
+        dropped_alone = self._dropped_last and self._buckets[0].any_rank_kept_last()
+        self._kept_last, self._dropped_last = keep, False
         if self._is_steady:
             self._matcher.steady.is_in_step = False
         self._matcher.end_step(self._token)
+        if dropped_alone:
+            raise AssertionError(
+                "this rank called zero_grad() between backward() and step() while others took the "
+                "step, so their weights differ; decide with hvd.allreduce whether all skip it"
+            )
+
+    def drop(self) -> None:
+        """Discard a backward pass for the script, which must do so on every rank."""
+        has_pass = any(bucket.ready for bucket in self._buckets)
+        self.discard()
+        self._dropped_last |= has_pass
 
     def discard(self) -> None:
         # Workers may have sent different numbers of buckets, so all send the rest.
@@ -140,7 +156,7 @@ class Reducer:
             self._is_steady = self._owns_steady_path
             if self._is_steady:
                 self._matcher.begin_steady_step(tuple(bucket.layout for bucket in self._buckets))
-        self._buckets[self._sent].send(self._is_steady)
+        self._buckets[self._sent].send(self._is_steady, self._kept_last)
         self._sent += 1
 
 
@@ -151,6 +167,8 @@ def _on_gradient(owner: weakref.ref[Reducer], home: weakref.ref[_Bucket], weight
 
 
 class _Bucket:
+    """Gradients that are sent as one tensor. One more number says who kept the last sums."""
+
     layout: Layout  # Of what it last sent.
 
     def __init__(
@@ -168,8 +186,11 @@ class _Bucket:
     def is_full(self) -> bool:
         return self.ready == len(self.weights)
 
+    def any_rank_kept_last(self) -> bool:
+        return bool(self._flag.any())
+
     @torch.no_grad()
-    def send(self, is_steady: bool) -> None:
+    def send(self, is_steady: bool, kept_last: bool) -> None:
         gradients = [weight.grad for weight in self.weights]
         self._versions = _versions(gradients)
         sources = [
@@ -177,6 +198,7 @@ class _Bucket:
             for gradient, part in zip(gradients, self._parts)
         ]
         torch._foreach_copy_(self._parts, sources)
+        self._flag.fill_(kept_last)
         if (factor := self._method.before / self._share) != 1:
             self._flat.mul_(factor)
         message, context = self._method.compression.compress(self._flat)
@@ -198,6 +220,8 @@ class _Bucket:
             total = self._method.compression.decompress(message, context)
             torch.mul(total, self._method.after * self._share, out=self._flat)
             self._deliver()
+        elif len(self._flag):
+            self._flag.copy_(message[-1:])
 
     def _deliver(self) -> None:
         gradients = [weight.grad for weight in self.weights]
@@ -238,12 +262,22 @@ class _Bucket:
 
     @cached_property
     def _flat(self) -> Tensor:
-        return self.weights[0].new_empty(sum(weight.numel() for weight in self.weights))
+        # A script's own compression may not keep a zero a zero, so it gets no flag.
+        has_flag = self._method.compression in (Compression.none, Compression.fp16)
+        return self.weights[0].new_empty(self._length + has_flag)
+
+    @cached_property
+    def _flag(self) -> Tensor:
+        return self._flat[self._length :]
+
+    @cached_property
+    def _length(self) -> int:
+        return sum(weight.numel() for weight in self.weights)
 
     @cached_property
     def _parts(self) -> list[Tensor]:
         """Laid out like the weights, so that channels-last gradients are not shuffled."""
-        pieces = torch.split(self._flat, [weight.numel() for weight in self.weights])
+        pieces = self._flat[: self._length].split([weight.numel() for weight in self.weights])
         return [
             piece.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride())
             for piece, weight in zip(pieces, self.weights)

@@ -107,11 +107,13 @@ class _Distributed(_Base):  # type: ignore[misc,valid-type]
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
-        self._discard()
+        if self._reducer:
+            self._reducer.drop()
         super().zero_grad(*arguments, **options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._discard()
+        if self._reducer:
+            self._reducer.discard()
         super().load_state_dict(state_dict)
 
     def _distribute(
@@ -135,10 +137,6 @@ class _Distributed(_Base):  # type: ignore[misc,valid-type]
     def _synchronize_unless_skipping(self) -> None:
         if not self._skipping:
             self.synchronize()
-
-    def _discard(self) -> None:
-        if self._reducer:
-            self._reducer.discard()
 
 
 @cache

@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import horovod.torch as hvd
@@ -344,6 +344,22 @@ def check_a_broadcast_between_the_backward_pass_and_the_step():
             hvd.broadcast_optimizer_state(optimizer, 0)
         optimizer.step()
         assert weights[0].grad == 3 * (1 + step)
+
+
+def check_a_rank_that_alone_drops_a_backward_pass_gets_an_error():
+    for compression in (hvd.Compression.none, hvd.Compression.fp16):
+        model = network()
+        optimizer = sgd(model, compression=compression)
+        for droppers in [(), (0, 1, 2), (0, 1, 2), (), (), (1,)]:
+            optimizer.zero_grad()
+            model(torch.ones(4)).sum().backward()
+            if RANK not in droppers:
+                optimizer.step()
+        optimizer.zero_grad()
+        model(torch.ones(4)).sum().backward()
+        expected = pytest.raises(AssertionError, match="while others took the step")
+        with expected if RANK == 1 else nullcontext():
+            optimizer.step()
 
 
 def check_weights_in_another_memory_format_are_refused():
