@@ -31,7 +31,8 @@ class Choice:
         if self.where == AUTO:
             return [
                 "If `gpulaunch init` has made its role, a controller supervises the run: a small "
-                "machine that is rented with the job. Otherwise this computer does."
+                "machine that is rented with the job. Otherwise this computer does, which is "
+                "what a dry run assumes."
             ]
         if self.has_controller:
             return [

@@ -87,7 +87,8 @@ class UnprotectedCheckpointMonitor:
                     RISK,
                     f"{path} on machine {conn.index} looks like a checkpoint, but its folder is "
                     "not copied. If a machine is lost, the training starts over.",
-                    f"{remedy}, and with --resume-args if the script needs arguments to resume.",
+                    f"{remedy}, and with --resume-args if the script needs arguments to resume. "
+                    "If the file is only the final model, ignore this.",
                 )
                 return
 
