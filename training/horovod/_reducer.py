@@ -277,7 +277,7 @@ class _Bucket:
     @cached_property
     def _parts(self) -> list[Tensor]:
         """Laid out like the weights, so that channels-last gradients are not shuffled."""
-        pieces = self._flat[: self._length].split([weight.numel() for weight in self.weights])
+        pieces = torch.split(self._flat[: self._length], [w.numel() for w in self.weights])
         return [
             piece.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride())
             for piece, weight in zip(pieces, self.weights)
