@@ -145,7 +145,7 @@ def test_edited_tags_still_give_an_index(labels, index):
 @pytest.mark.parametrize(("name", "is_taken"), [("exp_", True), ("../x", False), ("$(x)", False)])
 def test_only_a_proper_name_in_the_tags_becomes_a_folder(home, name, is_taken):
     machine = Instance("i", "r", "z", "t", "running", tags.of_job("me", name, "ab12"), 0, 0)
-    found = Search("account", "me", {"r": [machine]}, {})
+    found = Search("account", "me", {"r": [machine]}, {}, controllers={}, gateways=[])
     warnings = registry.account("aws").adopt(found)
     assert bool(warnings) != is_taken
     assert [path.parent.name for path in home.parent.rglob("job.json")] == [name] * is_taken

@@ -22,7 +22,9 @@ KINDS = {
     "machine.json": Machine,
     "model.json": Machine,
     "job.json": Ledger,
-    "secrets.json": Secrets,
+    "aws/*/secrets.json": Secrets,  # A run has a file of that name too, which is no record.
+    "aliyun/*/secrets.json": Secrets,
+    "controllers/*/*/*/secrets.json": Secrets,
     "i-*.json": Pin,
     "bills/*/*.json": Bill,
     "deadline.json": Limits,

@@ -56,4 +56,4 @@ def test_an_image_in_another_case_or_misspelt(plan):
     assert "source /opt/pytorch/bin/activate" in shown
     assert "not a named image" not in shown
     shown = plan("--cloud=aws", "--image=pytroch", "--", "train.py").stdout
-    assert '"pytroch" is not a named image (pytorch, base, base-arm64)' in shown
+    assert '"pytroch" is not a named image (pytorch, base, base-arm64, controller)' in shown
