@@ -100,15 +100,17 @@ class Release:
         name, cloud = self.name, self.cloud
         is_known = bool(machines.is_changing(name) or registry.begun(name) or machines.find(name))
         is_known |= bool(registry.with_controllers(name))
+        with_sweep = []
         if cloud in registry.ACCOUNTS or not (cloud or is_known or _ended_cleanly(name)):
-            self._search(is_known)
+            with_sweep = self._search(is_known)
+        is_known |= bool(with_sweep)
         if not (
             is_known or registry.begun(name) or latest_run(name) or registry.with_controllers(name)
         ):
             machines.require(name, cloud)
         with machines.going_down(name):
             self._cancel()
-            with self._without_controllers(()):
+            with self._without_controllers(with_sweep):
                 if conns := machines.find(name, cloud):
                     self._release(conns)
                 for begun in registry.begun(name):  # With machines on their way, or leftovers.
@@ -121,7 +123,8 @@ class Release:
         """End the job's rented controllers before the block. Yields whether there were any.
 
         It searches the clouds in `searched`, and those on which the job is known to have had one:
-        another computer may have made a new one in its place.
+        another computer may have made a new one in its place. A sweep that has the name, and no
+        records here, is released whole.
         """
         name, is_found = self.name, False
         clouds = {*searched, *(cloud for cloud, _ in registry.with_controllers(name))}
@@ -139,30 +142,39 @@ class Release:
                     if job := registry.rented_job(cloud, name):
                         found.spare_namesakes(job.job_id)
                 there = found.machines()
-                is_found |= bool(there)
+                is_found |= bool(there) or found.is_sweep
                 # As with a job's machines, only a run that has ended leaves results to ask about.
                 if any(map(leftovers.may_hold_results, there)) and (
-                    any(machine.state == STOPPED for machine in there) or found.have_no_workers()
+                    found.is_sweep  # Its first trials may have ended.
+                    or any(machine.state == STOPPED for machine in there)
+                    or found.have_no_workers()
                 ):
-                    self._ask_of_controller(cloud)
+                    self._ask_of_controller(cloud, found.is_sweep)
                 stack.enter_context(found.ended(_say))
             yield is_found
 
-    def _ask_of_controller(self, cloud: str) -> None:
+    def _ask_of_controller(self, cloud: str, is_sweep: bool) -> None:
         if self._may_delete_controller:
             return
         fetch = f"gpulaunch connect {self.name} --cloud {cloud}; gpulaunch attach {self.name}"
+        if is_sweep:
+            fetch = f"gpulaunch down {self.name}, on the computer that started the sweep"
         problem = f"the controller of {self.name} may hold results that were not fetched"
         console.confirm(problem, [f"To fetch them, run: {fetch}"], "Delete them?", self.yes)
 
-    def _search(self, is_known: bool) -> None:
-        """Search by tags: the records may be lost, or the job may come from another client."""
-        last = latest_run(self.name)
+    def _search(self, is_known: bool) -> list[str]:
+        """Search by tags: the records may be lost, or the job may come from another client.
+
+        Returns the clouds on which a sweep of that name has jobs.
+        """
+        last, with_sweep = latest_run(self.name), []
         unsearched = {last.spec.cloud: "it has no credentials here"} if last else {}
         for account, chosen in accounts.each(self.flags, must=False):
             try:
                 found = accounts.search(account, chosen, self.flags, self.name)
                 unsearched[account.name] = ", ".join(sorted(found.failures))
+                if found.of_sweep(self.name):
+                    with_sweep.append(account.name)
             except UnreadableRecord:
                 raise
             except GpulaunchError as error:
@@ -172,9 +184,9 @@ class Release:
                 advice = still_billing.lines(self.name, account.name)
                 _warn("\n  ".join([f"{account.title} was not searched: {error}", *advice]))
         if not last or is_known or registry.begun(self.name) or _ended_cleanly(self.name):
-            return
+            return with_sweep
         if not last.job_id or billing.is_archived(self.name, last.job_id):
-            return  # It never got machines, or they have been released since.
+            return with_sweep  # It never got machines, or they have been released since.
         cloud = last.spec.cloud
         if self.cloud in (None, cloud) and unsearched[cloud]:
             raise CloudError(
@@ -182,6 +194,7 @@ class Release:
                 f"{unsearched[cloud]}",
                 *([] if self.cloud or not last.is_over else still_billing.lines(self.name, cloud)),
             )
+        return with_sweep
 
     def _cancel(self) -> None:
         self._has_tried_cancelling = True

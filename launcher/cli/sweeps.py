@@ -140,8 +140,10 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
 
     name, cloud, journal = sweep.name, sweep.record.spec.cloud, sweep.journal
     is_clean, jobs = True, sweep.record.jobs
+    elsewhere = None  # A cloud on which another computer may have used the name since.
     if journal.ending and not lookup.is_open(sweep.record):
         jobs = list(journal.ending.kept)  # Other jobs may have taken the others' names since.
+        elsewhere = flags["cloud"] if flags["cloud"] in registry.ACCOUNTS else None
     try:
         if not journal.ending:
             sweep.ask_to_cancel(now=True)
@@ -174,10 +176,12 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
     is_searched = not is_clean and registry.capabilities(cloud).has_api
     for job in [name, *jobs]:
         is_known = machines.find(job, online=False) or registry.begun(job)
-        if is_known or registry.with_controllers(job) or (is_searched and job != name):
+        is_sought = elsewhere if job == name else is_searched
+        if is_known or registry.with_controllers(job) or is_sought:
+            where = cloud if is_searched else elsewhere if job == name else None
             try:
                 with suppress(NoSuchJob):
-                    Release(job, cloud if is_searched else None, flags, yes, forget).run()
+                    Release(job, where, flags, yes, forget).run()
             except (GpulaunchError, OSError) as error:
                 problems.append(_with_status(f"{job}: {error}", exit_status(error)))
     if problems:

@@ -73,6 +73,10 @@ class Search:
             jobs.add((found[tags.CONTROLLER], found.get(tags.SUPERVISES, "")))
         return Counter(name for name, _ in jobs)
 
+    def of_sweep(self, name: str) -> list[Instance | Resource]:
+        """Return the holdings of the jobs that sweeps of this name have rented."""
+        return [e for e in self.holdings if (its := tags.sweep_of(e.tags)) and its[0] == name]
+
     @property
     def supervised(self) -> set[str]:
         """The jobs whose controller is on. They may get machines at any moment."""

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 STARTING, RUNNING, STOPPED = "starting", "running", "stopped"
 
+# In the id of a sweep's job, before the sweep's token. It is stored data, as the tags are.
+SWEEP_MARK = "-of-"
+
 
 @dataclass(frozen=True)
 class Request:

@@ -2,6 +2,8 @@
 
 To a controller that lives, released machines look like preempted ones. So it goes first. Its last
 request may still bring machines after that, so the job's are then listed again.
+
+The name may be that of a sweep. Its jobs have other names, so they are released here.
 """
 
 import time
@@ -9,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..common.file_tree import remove_tree
-from ..errors import GpulaunchError
+from ..errors import CloudError, GpulaunchError
 from ..spec.rental import Rental
 from ..spec.run import is_name
 from ..timeouts import settle_seconds
-from .account import Account
+from .account import Account, Search
 from .base import STOPPED, Machine
 from .billing import Bill
 from .by_tags import Unsaved, UnsavedLedger
@@ -35,12 +37,13 @@ class ControllersByTags:
         self._service, self._job, self._regions = service, job, regions
         self._ledgers: dict[str, ControllerLedger] = {}
         self._is_searched = False  # In every region.
+        self._found: Search | None = None  # Unless the name is known to be a job's.
         for known in ControllerLedger.of_job(service.name, job):
             self._add(known)
 
     def search(self, rental: Rental) -> None:
         """Add those that this computer does not know."""
-        found = Account(self._service).search(rental, self._regions)
+        found = self._found = Account(self._service).search(rental, self._regions)
         self._is_searched = not (found.failures or self._regions)
         for instance in found.controllers:
             new = controller_tags.ledger_from(
@@ -50,7 +53,8 @@ class ControllersByTags:
                 self._add(new)
 
     def spare_namesakes(self, job_id: str) -> None:
-        """Leave out any whose job has machines, and is not the one with this id."""
+        """Leave out any whose job has machines, and is not the one with this id; and sweeps."""
+        self._found = None
         for key, ledger in list(self._ledgers.items()):
             if ledger.supervises != job_id and self._has_machines(ledger):
                 del self._ledgers[key]
@@ -59,6 +63,11 @@ class ControllersByTags:
         for ledger in self._ledgers.values():
             listing.refresh(self._service, ledger)
         return [m for each in self._ledgers.values() for m in listing.machines(each, False)]
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether the search found jobs of a sweep that has the name."""
+        return bool(self._found and self._found.of_sweep(self._job))
 
     def have_no_workers(self) -> bool:
         """Return whether their jobs have no machines, as after the end of a run."""
@@ -74,6 +83,11 @@ class ControllersByTags:
             except GpulaunchError as error:  # The machines cost far more, so they must still go.
                 failure = error
         listed_by = time.monotonic() + settle_seconds()
+        if self._found:
+            try:
+                self._release_sweep(self._found, None, say)
+            except GpulaunchError as error:
+                failure = error
         yield
         if was_acting and (left := listed_by - time.monotonic()) > 0:
             if left > 5:
@@ -121,11 +135,36 @@ class ControllersByTags:
             cleanup.close(self._service, self._its_job(ledger, region), say)
         for region, error in sorted(found.failures.items()):
             say(f"warning: {region} was not searched again: {str(error).splitlines()[0]}")
+        self._release_sweep(found, ledger.supervises, say)
+
+    def _release_sweep(self, found: Search, token: str | None, say: Callable[[str], None]) -> None:
+        """Release the jobs of the sweep with this token, or of any sweep that has the name."""
+        places = {
+            (each.tags[tags.JOB], each.tags[tags.JOB_ID], each.region)
+            for each in found.of_sweep(self._job)
+            if token is None or tags.sweep_of(each.tags) == (self._job, token)
+        }
+        cloud, problems = self._service.name, []
+        for job, job_id, region in sorted(places):
+            bill = Bill(job, job_id, cloud)
+            ledger = UnsavedLedger(cloud, job, job_id, found.owner, bill, found.account, [region])
+            say(f"Releasing {job}, a job of the sweep {self._job}.")
+            try:
+                release_marker.leave(self._service, ledger, say)
+                cleanup.close(self._service, ledger, say)
+            except GpulaunchError as error:  # The others must still go.
+                problems.append(f"{job}: {error}")
+        if problems:
+            raise CloudError(*problems)
 
     def _has_machines(self, ledger: ControllerLedger) -> bool:
-        wanted = tags.of_job(ledger.owner, self._job, ledger.supervises)
+        wanted, sweep = tags.of_owner(ledger.owner), (self._job, ledger.supervises)
         listed = [i for r in ledger.regions[-1:] for i in self._service.instances(r, wanted)]
-        return any(instance.state != GONE for instance in listed)
+        return any(
+            each.tags.get(tags.JOB_ID) == ledger.supervises or tags.sweep_of(each.tags) == sweep
+            for each in listed
+            if each.state != GONE
+        )
 
     def _its_job(self, ledger: ControllerLedger, region: str) -> UnsavedLedger:
         cloud, job, job_id = ledger.cloud, ledger.job, ledger.supervises

@@ -30,12 +30,13 @@ def submit(
     window: int = 0,
     on_end: Callable[[], None] = lambda: None,
     code: Snapshot | None = None,
+    token: str = "",
 ) -> Run:
     """Choose what the run resumes from, check it, and hand it to a new supervisor.
 
     `approve` sees the final plan before anything is written or rented, and raises to refuse it.
     The workers get the variables of the shell session `window`. `on_end` is the `Run`'s.
-    With `code`, the run takes no snapshot of its own.
+    With `code`, the run takes no snapshot of its own. A job that it makes has `token` as its id.
     """
     spec, resume_from = choose_checkpoint(plan.spec, resume, ask_to_resume)
     plan = replace(plan, spec=spec, resume_from=resume_from)
@@ -56,7 +57,7 @@ def submit(
         output=str(plan.output),
         directories=[machine.directory for machine in plan.machines],
         workers=sum(len(machine.ranks) for machine in plan.machines),
-        token=new_name(),
+        token=token or new_name(),
         keep=keep,
         started=time.time(),
         window=window,

@@ -102,3 +102,35 @@ def test_down_asks_of_results_on_the_machines_before_it_ends_the_controller(clou
     assert "big-1" in cli("down", "s", status=2).stderr and len(cloud.living()) == 2
     cli("down", "s", "--yes")
     assert cloud.leftovers() == []
+
+
+@pytest.mark.full
+def test_down_from_another_computer_releases_the_sweep_and_no_namesake(cloud, cli, tmp_path):
+    cloud.add_controller_role()
+    start(cli, cloud)
+    eventually(lambda: len(training(cloud)) == 2, 240)
+    [boss], rented = controllers(cloud), workers(cloud)
+    other, third = ({"GPULAUNCH_HOME": str(tmp_path / name)} for name in ("other", "third"))
+    cli("up", "s-0", *on(cloud), "--yes", env=third)
+    [unrelated] = [each for each in workers(cloud) if each not in rented]
+    down = ("down", "s", "--cloud", cloud.name)
+    assert "that started the sweep" in cli(*down, env=other, status=2).stderr
+    assert len(cloud.living()) == 4
+    cli(*down, "--yes", env=other)
+    assert cloud.living() == [unrelated]
+    assert all(boss.ended_at < each.ended_at for each in rented)
+    cli("down", "s-0", env=third)
+    assert cloud.leftovers() == [] and cli.json("ls", env=other) == []
+
+
+@pytest.mark.full
+def test_down_from_another_computer_releases_a_sweep_with_no_controller(cloud, cli, tmp_path):
+    other = {"GPULAUNCH_HOME": str(tmp_path / "other")}
+    earlier = ("--name", "s", "--launcher", "none", "--grid", "n=1", "--", "echo", "{n}")
+    cli("sweep", *earlier, env=other)
+    start(cli, cloud, "--controller", "local", "--parallel", 1)
+    eventually(lambda: training(cloud), 240)
+    cli("down", "s", "--cloud", cloud.name, env=other)
+    assert cloud.living() == []
+    eventually(lambda: cli.json("status", "s")["state"] != "running", 240)
+    assert cloud.leftovers() == [] and len(cloud.instances) == 1

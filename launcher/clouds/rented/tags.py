@@ -5,6 +5,7 @@ from itertools import islice
 
 from ...errors import UsageError
 from ...formatting import spans
+from ..base import SWEEP_MARK
 from .service import Instance
 
 OWNER = "gpulaunch-owner"
@@ -20,7 +21,7 @@ FORMAT = "gpulaunch-format"
 # A controller has these in place of JOB and JOB_ID, so that it is never taken for a worker:
 CONTROLLER = "gpulaunch-controller"  # the name of its job,
 CONTROLLER_ID = "gpulaunch-controller-id"  # its own id,
-SUPERVISES = "gpulaunch-supervises"  # the id of its job,
+SUPERVISES = "gpulaunch-supervises"  # the id of its job, or the token of its sweep,
 LOGIN = "gpulaunch-login"  # and its user and public host key, as in "ubuntu ssh-ed25519 AAAA".
 NAT = "gpulaunch-nat"  # On a job's NAT gateway, and on all that is made for it.
 PUBLIC_SUBNET = "gpulaunch-public-subnet"  # On a private subnet: the public one of its zone.
@@ -55,6 +56,12 @@ def of_user(instance_tags: Mapping[str, str]) -> dict[str, str]:
     """Return those of an instance's tags that neither gpulaunch nor its cloud reserves."""
     reserved = ("gpulaunch-", "aws:", "acs:")
     return {key: value for key, value in instance_tags.items() if not key.startswith(reserved)}
+
+
+def sweep_of(found: Mapping[str, str]) -> tuple[str, str] | None:
+    """Return the name and the token of the sweep that rented the job with these tags, if any."""
+    token = found.get(JOB_ID, "").partition(SWEEP_MARK)[2]
+    return (found.get(JOB, "").rpartition("-")[0], token) if token else None
 
 
 def index_of(instance: Instance) -> int:

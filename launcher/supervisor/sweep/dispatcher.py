@@ -14,7 +14,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...clouds import registry
+from ...clouds.base import SWEEP_MARK
 from ...cluster import machines
+from ...cluster.connection import new_name
 from ...common.file_tree import remove_tree
 from ...common.threads import in_background
 from ...diagnosis.explain import explain
@@ -166,7 +168,8 @@ class Dispatcher:
         folders = [machine.workdir for machine in seen.machines]
         scripts = build.machine_plans(spec, seen.machines, folders, run)
         plan = planning.Plan(spec, run, output, is_new_job, seen, None, scripts)
-        submit(plan, resume=False, keep=True, code=Snapshot(self._sweep))
+        token = new_name() + SWEEP_MARK + self._sweep.token
+        submit(plan, resume=False, keep=True, code=Snapshot(self._sweep), token=token)
 
     def _spec_of(self, trial: Trial, job: str) -> RunSpec:
         sweep = self._sweep
