@@ -23,6 +23,7 @@ from ..runs.handle import refuse_if_live
 from ..runs.record import FAILED, SUCCEEDED
 from ..runs.redaction import redacted
 from ..runs.snapshot import Snapshot
+from ..spec import storage
 from ..spec import sweep as sweep_spec
 from ..spec.run import RunSpec, check_name
 from ..spec.sweep import Parameters, SweepSpec
@@ -174,6 +175,21 @@ def _check_secrets_are_not_values(spec: RunSpec, trials: list[Parameters]) -> No
             )
 
 
+def _check_alike(last: RunSpec, spec: RunSpec) -> None:
+    """Raise UsageError if the trials of the two could not be ranked together."""
+    changed = sorted({name for name, _ in last.env.items() ^ spec.env.items()})
+    if (last.command.stem, last.command.arguments) != (spec.command.stem, spec.command.arguments):
+        what, detail = "command", f"That was: {shlex.join(last.command.words)}"
+    elif changed:
+        what, detail = "--env", f"These differ: {', '.join(changed)}"
+    elif (data := storage.label(last.data or "")) != storage.label(spec.data or ""):
+        what, detail = "--data", f"That was: {data or 'none'}"
+    else:
+        return
+    problem = f"cannot resume {spec.name}: it had another {what}"
+    raise UsageError(problem, detail, "Leave out --resume to run all trials.")
+
+
 def _earlier(
     spec: RunSpec, trials: list[Parameters], goal: str
 ) -> tuple[list[tuple[Trial, Path]], list[int]]:
@@ -184,14 +200,7 @@ def _earlier(
     last = latest_sweep(spec.name)
     if not last:
         raise UsageError(f"cannot resume {spec.name}: there has been no such sweep")
-    if last.spec.command.arguments != redacted(spec).command.arguments or (
-        last.spec.command.stem != spec.command.stem
-    ):
-        raise UsageError(
-            f"cannot resume {spec.name}: it had another command",
-            f"That was: {shlex.join(last.spec.command.words)}",
-            "Leave out --resume to run all trials.",
-        )
+    _check_alike(last.spec, redacted(spec))
     earlier = {
         frozenset(last.parameters[trial.number - 1].items()): trial
         for trial in SweepJournal(last).trials.values()

@@ -67,6 +67,22 @@ def test_a_failure_stops_no_other_values_stay_text_and_resume_runs_the_rest(cli,
     assert cli.json("ls") == []
 
 
+def test_resume_refuses_another_environment_or_other_data(cli, tmp_path):
+    for name in ("cats", "dogs"):
+        write(tmp_path / name / "images.txt", name)
+    env, data = ("--env", "A=1"), ("--data", tmp_path / "cats")
+    trials = ("--grid", "n=1", "--", "echo", "{n}")
+    cli(*SWEEP, *env, *data, *trials)
+    for options, problem in [
+        (("--env", "A=2", "--env", "B=1", *data), "These differ: A, B"),
+        (data, "another --env"),
+        ((*env, "--data", tmp_path / "dogs"), f"That was: {tmp_path / 'cats'}"),
+        (env, "another --data"),
+    ]:
+        assert problem in cli(*SWEEP, "--resume", *options, *trials, status=2).stderr
+    assert "Running 0 trials" in cli(*SWEEP, "--resume", *env, *data, *trials).stderr
+
+
 def test_no_more_start_once_the_first_few_have_failed_alike(cli):
     rest = ("--json", "--grid", "n=1,2,3,4", "--", "python", "-c", "assert {n} > 3, 'bad {n}'")
     done = cli(*SWEEP, *rest, status=1)
