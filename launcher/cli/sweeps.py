@@ -16,9 +16,11 @@ from ..errors import (
     MachineError,
     NoSuchJob,
     RunCancelled,
+    SupervisorStuck,
     UsageError,
     exit_status,
 )
+from ..formatting import duration_text
 from ..runs.controller.location import RELEASED, Controller
 from ..runs.record import RUNNING, RunFiles, RunRecord, latest_run
 from ..sweeps import lookup, results
@@ -29,6 +31,8 @@ from . import console
 from .attach import Detached, detach_or_cancel, interrupts
 from .views import sweep as views
 from .views.output import View
+
+_CONTROLLER_WAITS = 10  # Times the stuck time-out: giving up on a controller may lose results.
 
 
 def opened(record: SweepRecord) -> Sweep:
@@ -204,11 +208,25 @@ def _left_behind(sweep: Sweep) -> list[str]:
 
 
 def _await_end(sweep: Sweep) -> bool:
-    """Return whether it has ended. Runs on this computer get only a while: they may be stuck."""
-    end = time.monotonic() + stuck_seconds()
-    while not sweep.journal.ending and (sweep.mirror or time.monotonic() < end):
-        sweep.poll(stuck_seconds())
-    return bool(sweep.journal.ending)
+    """Return whether it has ended. It gets only a while, as it may be stuck.
+
+    If it is stuck on a controller, this fetches the results so far, and raises SupervisorStuck.
+    """
+    began = time.monotonic()
+    while not sweep.journal.ending:
+        mirror = sweep.mirror
+        seconds = stuck_seconds() * (_CONTROLLER_WAITS if mirror else 1)
+        if time.monotonic() < began + seconds:
+            sweep.poll(stuck_seconds())
+        elif mirror:
+            mirror.fetch_outputs(View(sys.stderr).transfer)
+            raise SupervisorStuck(
+                f"the dispatcher of {sweep.name} has not ended within {duration_text(seconds)}; "
+                f"the results so far are in {sweep.record.output}"
+            )
+        else:
+            return False
+    return True
 
 
 def _with_status(message: str, status: int) -> GpulaunchError:

@@ -86,6 +86,11 @@ class SweepMirror:
         else:
             self.release()
 
+    def fetch_outputs(self, show: Show | None) -> None:
+        """Fetch what the trials have left so far, of a sweep that will not end."""
+        with self._connected() as conn:
+            self._fetch_outputs(conn, show)
+
     def release(self, forget: bool = False) -> None:
         """Release the controller with all that it has. With `forget`, a silent host is dropped."""
         self._close()

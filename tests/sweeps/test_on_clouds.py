@@ -111,7 +111,7 @@ def test_down_from_another_computer_releases_the_sweep_and_no_namesake(cloud, cl
     eventually(lambda: len(training(cloud)) == 2, 240)
     [boss], rented = controllers(cloud), workers(cloud)
     other, third = ({"GPULAUNCH_HOME": str(tmp_path / name)} for name in ("other", "third"))
-    cli("up", "s-0", *on(cloud), "--yes", env=third)
+    cli("up", "s-0", *on(cloud), "--region", list(cloud.regions)[1], "--yes", env=third)
     [unrelated] = [each for each in workers(cloud) if each not in rented]
     down = ("down", "s", "--cloud", cloud.name)
     assert "that started the sweep" in cli(*down, env=other, status=2).stderr
@@ -124,13 +124,32 @@ def test_down_from_another_computer_releases_the_sweep_and_no_namesake(cloud, cl
 
 
 @pytest.mark.full
-def test_down_from_another_computer_releases_a_sweep_with_no_controller(cloud, cli, tmp_path):
+@pytest.mark.parametrize("what", ["s", "--all"])
+def test_down_from_another_computer_releases_a_sweep_with_no_controller(cloud, cli, tmp_path, what):
     other = {"GPULAUNCH_HOME": str(tmp_path / "other")}
     earlier = ("--name", "s", "--launcher", "none", "--grid", "n=1", "--", "echo", "{n}")
     cli("sweep", *earlier, env=other)
     start(cli, cloud, "--controller", "local", "--parallel", 1)
     eventually(lambda: training(cloud), 240)
-    cli("down", "s", "--cloud", cloud.name, env=other)
+    cli("down", what, "--cloud", cloud.name, "--yes", env=other)
     assert cloud.living() == []
     eventually(lambda: cli.json("status", "s")["state"] != "running", 240)
     assert cloud.leftovers() == [] and len(cloud.instances) == 1
+
+
+@pytest.mark.full
+def test_down_gives_up_on_a_hung_dispatcher_and_keeps_the_results_so_far(cloud, cli):
+    cloud.add_controller_role()
+    options = ("--name", "s", "--launcher", "none", "--detach", "--yes", *on(cloud))
+    cli("sweep", *options, "--grid", "n=0,999", "--", "sh", "-c", "echo {n} >slept; sleep {n}")
+    eventually(lambda: "succeeded" in str(cli.json("status", "s")["trials"]), 240)
+    controllers(cloud)[0].host.root(
+        "for p in /proc/[0-9]*; do grep -qa 'supervisor[.]sweep' $p/cmdline "
+        "&& kill -STOP ${p##*/}; done; true"
+    )
+    done = cli("down", "s", "--yes", env={"GPULAUNCH_STUCK_TIMEOUT": "1"})
+    assert "the dispatcher of s has not ended within" in done.stderr
+    assert [path.read_text() for path in Path("gpulaunch-runs/s/1/trial-1").rglob("slept")] == [
+        "0\n"
+    ]
+    assert cloud.leftovers() == [] and cli.json("status", "s")["state"] == "cancelled"
