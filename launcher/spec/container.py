@@ -63,7 +63,8 @@ def image(value: Value) -> str | None:
 def machine_image(value: Value, text: str) -> str:
     """Return the text of `image`, unless it names a container image."""
     is_path = re.match(r"[\w-]+(\.[\w-]+)*(\.[a-z]{2,}|(\.\d+){3})(:\d+)?/|[\w.-]+:\d+/", text)
-    is_tagged = re.fullmatch(r"[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*|@sha256:\w+)+", text)
+    # With no slash, NAME:TAG may be a machine image: Alibaba's own have such names.
+    is_tagged = re.fullmatch(r"[a-z0-9._-]+/[a-z0-9._/-]+(:\w[\w.-]*|@sha256:\w+)+", text)
     if (is_path or is_tagged or text.startswith("docker:")) and not text.startswith("resolve:"):
         name = re.sub("^docker:(//)?", "", text)
         raise value.error(
