@@ -101,7 +101,7 @@ def test_a_survey_that_takes_long_is_not_repeated_at_once(home, monkeypatch):
         now[0] += 60
         return None, {}
 
-    monkeypatch.setattr(survey, "_ask", ask)
+    monkeypatch.setattr(survey, "ask", ask)
     monkeypatch.setattr(survey, "time", SimpleNamespace(monotonic=lambda: now[0]))
     listed = survey.listed_hosts(Request(hosts=["a", "b", "c"]))
     for pause, count in [(0, 3), (4, 3), (4, 6)]:

@@ -54,6 +54,10 @@ MEANT = {
     "command": ["train.py", "--tag", "a b"],
     "secret": (),
     "collect": (),
+    "notify": (),
+    "team_keys": (),
+    "container_mount": (),
+    "container_option": (),
 }
 SCHEDULE = """\
 workers: 8
