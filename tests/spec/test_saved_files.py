@@ -42,6 +42,9 @@ setup: |
 env: {WORD: é}
 command: train.py --tag 'a b'
 """
+EMPTY_LISTS = dict.fromkeys(
+    ("secret", "collect", "notify", "team_keys", "container_mount", "container_option"), ()
+)
 MEANT = {
     "cloud": "aws",
     "machines": 4,
@@ -52,12 +55,7 @@ MEANT = {
     "setup": "pip install \\\n  numpy\n",
     "env": {"WORD": "é"},
     "command": ["train.py", "--tag", "a b"],
-    "secret": (),
-    "collect": (),
-    "notify": (),
-    "team_keys": (),
-    "container_mount": (),
-    "container_option": (),
+    **EMPTY_LISTS,
 }
 SCHEDULE = """\
 workers: 8
@@ -176,7 +174,7 @@ def test_what_a_program_wrote_is_read_back(monkeypatch, has_libyaml):
     setup = "pip install " + " ".join(f"package{n}" for n in range(40))
     plain = {"setup": setup, "env": {"A": "“a”\xa0b\n", "B": "null"}, "max_cost": None}
     for text in (yaml.safe_dump(plain), json.dumps(plain)):
-        assert job(text) == {"setup": setup, "env": plain["env"], "secret": (), "collect": ()}
+        assert job(text) == {"setup": setup, "env": plain["env"], **EMPTY_LISTS}
 
 
 @pytest.mark.parametrize(

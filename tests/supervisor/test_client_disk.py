@@ -15,7 +15,8 @@ DISK_RISKS = {"home_disk", "output_disk"}
 
 
 def test_a_full_disk_is_waited_out_and_nothing_is_rented_meanwhile(drill, aws):
-    drill.start(*on(aws), "--machines", 2, script=("--every", 10)).training()
+    # With no save timed yet, the notice makes the workers save and stop at once.
+    drill.start(*on(aws), "--machines", 2).training()
     supervisor, terminal = drill.supervisor(), drill.cli.start("attach", "job")
     terminal.stdout.readline()  # As it starts, a forked command sets its own limits.
     with full_disk(supervisor), full_disk(terminal.pid):
