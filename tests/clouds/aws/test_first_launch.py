@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gpulaunch.agent.exec import system
 from gpulaunch.agent.host import disks
 from gpulaunch.clouds import registry
 from gpulaunch.clouds.rented import boot
@@ -187,7 +188,7 @@ def test_the_images_nvme_service_is_waited_for_as_long_as_it_is_at_work(tmp_path
     show(None)
     script = "#!/bin/sh\n: >$0.asked; echo 87 dlami-nvme.service start running\n"
     write(tmp_path / "systemctl", script).chmod(0o755)
-    monkeypatch.setattr(disks, "_PATH", str(tmp_path))
+    monkeypatch.setattr(system, "_PATH", str(tmp_path))
     monkeypatch.setattr(disks, "_IMAGE_SCRIPT", __file__)
     monkeypatch.setattr(disks, "_IMAGE_SECONDS", 0)
     found = []
