@@ -224,9 +224,9 @@ def make_job(
             conn.agent.close_sessions()
             install(conn, unix_lines(install_script))
 
-    conns = machines.bring_up(
-        provider, name, Request.of({**chosen, "machines": count}), each=set_up
-    )
+    request = Request.of({**chosen, "machines": count})
+    awaits_cuda = not chosen.get("allow_missing_gpus")
+    conns = machines.bring_up(provider, name, request, each=set_up, awaits_cuda=awaits_cuda)
     return Job(conns, run_name)
 
 

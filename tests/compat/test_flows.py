@@ -16,8 +16,9 @@ def scripts(project):
     shutil.copytree(Path(__file__).with_name("scripts"), project, dirs_exist_ok=True)
 
 
-def conda_with(name):
+def conda_with(bed, name):
     """A --setup that installs conda, on no PATH, with an environment whose Python has torch."""
+    bed.shown.append(str(tool("conda").resolve()))  # It may be a link that leads out of .venv.
     # conda's programs name the folder in which it was installed, which a copied .venv is not.
     origin = Path((tool("conda") / "bin/conda").read_text().split()[0][2:]).parents[1]
     return f"""
@@ -30,8 +31,9 @@ def conda_with(name):
 
 
 def test_torch_distributed_launch_on_each_task(cli, bed):
+    setup = conda_with(bed, "pytorch_p36")
     bed.boot(2)
-    options = ("--hosts", bed.hosts_file(), "--setup", conda_with("pytorch_p36"))
+    options = ("--hosts", bed.hosts_file(), "--setup", setup)
     done = cli("python", *options, "--region", "us-west-2", "launch_per_task.py", "--num_tasks=2")
     job = gpulaunch.get_job("tiny")
     job.join()
@@ -40,9 +42,9 @@ def test_torch_distributed_launch_on_each_task(cli, bed):
     ]
 
 
-def test_imagenet18s_efa_flow_on_aws(cli, aws, mpirun):
+def test_imagenet18s_efa_flow_on_aws(cli, bed, aws, mpirun):
     aws.programs["nvidia-smi"] = "#!/bin/sh\nprintf 'GPU %s\\n' 0 1 2 3"
-    setup = conda_with("pytorch_p36") + (
+    setup = conda_with(bed, "pytorch_p36") + (
         "sudo mkdir -p /opt/amazon/efa/bin\nsudo ln -s /usr/bin/{mpirun,orted} /opt/amazon/efa/bin"
     )
     options = ("--instance-type", "g6.12xlarge", "--image", "pytorch", "--setup", setup, "--yes")
@@ -86,13 +88,14 @@ def test_imagenet18s_flow_is_listed_with_no_credentials(cli, home):
     assert not home.exists()
 
 
-def test_alibabas_flow(cli, aliyun, mpirun):
+def test_alibabas_flow(cli, bed, aliyun, mpirun):
     aliyun.add_image("aiacc-dlimg-centos7:1.3.0.post3", "cn-hangzhou", pytorch=True)
     aliyun.programs["nvidia-smi"] = "#!/bin/sh\necho GPU 0"
     env = {"ALIYUN_DEFAULT_ZONE": "cn-hangzhou-k", "FASTGPU_SKIP_COST_CONFORM": "1"}
-    setup = conda_with("torch_1.3_cu10.0_py36")
+    setup = conda_with(bed, "torch_1.3_cu10.0_py36")
     done = cli("python", "--setup", setup, "launch_alibaba.py", env=env)
     assert "not shared" not in done.stderr and "are stopped; their disks" in done.stderr
+    assert "CUDA" not in done.stderr  # It never starts here, and missing GPUs are allowed.
     assert {(i.state, i.zone) for i in aliyun.living()} == {("stopped", "cn-hangzhou-k")}
     lines = cli("python", "launch_alibaba.py", "--again", env=env).stdout.splitlines()
     assert [line.partition(" on ")[0] for line in lines] == [

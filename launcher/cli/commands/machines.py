@@ -56,7 +56,10 @@ def up(name: str, dry_run: bool, as_json: bool, yes: bool, **flags: Any) -> None
             may_have_role = bool(wanted.rental.role) or not is_new
             container = container_image.checked(container, cloud, seen, may_have_role)
         console.confirm_cost(cloud, seen.cost, yes)
-        conns = machines.bring_up(registry.get(cloud), name, wanted, observer=_watching())
+        awaits_cuda = not chosen.get("allow_missing_gpus")
+        conns = machines.bring_up(
+            registry.get(cloud), name, wanted, observer=_watching(), awaits_cuda=awaits_cuda
+        )
         if container:
             _start_containers(name, conns, container)
         _report(name, "is up", as_json)

@@ -82,7 +82,12 @@ def provide(wanted: JobRequest, each: Callable[[Connection, bool], None]) -> Pro
         session.jobs.append((cloud, name))
     with alone():
         made = machines.bring_up(
-            cloud, name, request, None, _WATCHING, lambda conn: each(conn, conn.index in reused)
+            cloud,
+            name,
+            request,
+            observer=_WATCHING,
+            each=lambda conn: each(conn, conn.index in reused),
+            awaits_cuda=not wanted.settings.get("allow_missing_gpus"),
         )
     return ProvidedJob(name, cloud.name, [RealMachine(conn) for conn in made], reused)
 

@@ -101,6 +101,13 @@ def test_up_returns_only_once_cuda_starts(user, monkeypatch):
 
 
 @pytest.mark.full
+def test_up_does_not_wait_for_cuda_if_missing_gpus_are_allowed(user, monkeypatch):
+    gpus.install(user.cloud, monkeypatch, Driver(is_ready=False))
+    monkeypatch.setenv(gpus.ALLOW, "yes")
+    assert "CUDA" not in user.finish(user.start_up(machines=1), 0)
+
+
+@pytest.mark.full
 def test_a_torch_without_cuda_is_refused_unless_that_is_allowed(aws, cli, monkeypatch):
     gpus.install(aws, monkeypatch)
     write("train.py", "import gpulaunch_training as t; print('on', t.init().device)")
