@@ -33,6 +33,9 @@ class Plain(SimulatedCloud):
     def rules(self, instance):
         return self.admitted
 
+    def give_role(self, instance):
+        """This cloud has no roles."""
+
     def add(self, subnet="172.31.0.0/20", config=None, **options):
         private = (self.bed.folder / "host_key").read_text()
         config = {
