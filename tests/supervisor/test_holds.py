@@ -42,7 +42,8 @@ def test_one_machine_is_held_for_a_checkpoint_until_the_client_has_it(drill):
     eventually(lambda: all((root / "downloaded").exists() for root in roots))
     assert (roots[1] / "downloaded").read_text() == first
     with asleep(drill):
-        conns[0].agent.give_notice(root=str(roots[0]), seconds=900, returns=False)
+        # Too short to train through, so the workers save and stop at once.
+        conns[0].agent.give_notice(root=str(roots[0]), seconds=5, returns=False)
         eventually(lambda: 3 in held() and not {1, 2} & set(held()))
         newest = max(roots[3].glob("generations/*.json"))
         assert newest.stem > first
