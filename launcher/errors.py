@@ -44,6 +44,7 @@ class Unreachable(MachineError):
 
 
 NO_ANSWER = "NoAnswer"  # The code of a request that never reached the cloud, or got no reply.
+NO_CREDENTIALS = "NoCredentials"  # The code of one that there were no credentials to sign.
 
 
 class CloudError(GpulaunchError):

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import CloudError, UsageError
+from ..errors import NO_CREDENTIALS, CloudError, UsageError
 from ..spec.rental import Rental
 from ..timeouts import settle_seconds
 from .rented import requirements, tags
@@ -166,7 +166,7 @@ class OwnerRoles:
         try:
             return self._roles.exists(name)
         except CloudError as error:
-            if not error.is_denial:
+            if not error.is_denial or error.code == NO_CREDENTIALS:
                 raise
         return None
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ...errors import NO_ANSWER, CloudError
+from ...errors import NO_ANSWER, NO_CREDENTIALS, CloudError
 from ...timeouts import settle_seconds
 from .. import keys
 from ..handover import Key
@@ -78,7 +78,7 @@ _REMEDIES = {
     "makes one with the role. Run `aws iam create-instance-profile` and "
     "`aws iam add-role-to-instance-profile`.",
 }
-_NO_CREDENTIALS = "Run `aws configure` or `aws sso login`, or set AWS_ACCESS_KEY_ID."
+_CONFIGURE = "Run `aws configure` or `aws sso login`, or set AWS_ACCESS_KEY_ID."
 _SDK_NAMES = {"servicequotas": "service-quotas", "elasticfilesystem": "efs"}
 _TRIES = 4  # For a call that had no answer.
 
@@ -240,18 +240,16 @@ def _explained(where: str) -> Iterator[None]:
         ) from None
     except exceptions.NoCredentialsError:
         problem = "there are no AWS credentials on this computer"
-        raise CloudError(problem, _NO_CREDENTIALS, code="NoCredentials", is_denial=True) from None
+        raise CloudError(problem, _CONFIGURE, code=NO_CREDENTIALS, is_denial=True) from None
     except exceptions.ConfigParseError as error:
         hint = "AWS's SDK reads only UTF-8 with no byte-order mark, and each section once."
         raise CloudError(
-            f"cannot call AWS: {error}", hint, code="NoCredentials", is_denial=True
+            f"cannot call AWS: {error}", hint, code=NO_CREDENTIALS, is_denial=True
         ) from None
     except exceptions.ParamValidationError as error:
         raise CloudError(f"this boto3 cannot send {where}", str(error), "Upgrade it.") from None
     except exceptions.BotoCoreError as error:
-        raise CloudError(
-            f"cannot call AWS: {error}", code="NoCredentials", is_denial=True
-        ) from None
+        raise CloudError(f"cannot call AWS: {error}", code=NO_CREDENTIALS, is_denial=True) from None
 
 
 def tag_list(tags: Any) -> list[dict[str, str]]:

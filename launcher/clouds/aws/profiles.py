@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import CloudError, UsageError
+from ...errors import NO_CREDENTIALS, CloudError, UsageError
 from ...spec.text import read_text
 
 RENEW = "Renew your credentials, for example with `aws sso login`, and run the command again."
@@ -144,4 +144,4 @@ def _not_found() -> CloudError:
 
 
 def _denial(problem: str, remedy: str) -> CloudError:
-    return CloudError(problem, remedy, code="NoCredentials", is_denial=True)
+    return CloudError(problem, remedy, code=NO_CREDENTIALS, is_denial=True)

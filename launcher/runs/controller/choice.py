@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...clouds import registry
-from ...errors import CloudError, UsageError
+from ...errors import NO_CREDENTIALS, CloudError, UsageError
 from ...spec.rental import Rental
 from ...spec.run import RunSpec
 
@@ -62,7 +62,8 @@ def choose(spec: RunSpec, *, online: bool) -> Choice:
             return Choice(CLOUD)
         reason = roles.why_no_role(rental)
     except CloudError as error:
-        if where == CLOUD:
+        # With no credentials nothing can be rented, and the next call would ask for them again.
+        if where == CLOUD or error.code == NO_CREDENTIALS:
             raise
         reason = f"the controller's role could not be looked up: {str(error).splitlines()[0]}"
     if where == CLOUD:

@@ -44,17 +44,19 @@ def test_one_mfa_code_serves_a_whole_run(aws, cli, use_profile):
     use_profile(MFA)
     aws.mfa_codes.add("123456")
 
-    def run(typed, status):
+    def run(typed, status, **env):
         # In a session of its own it has no terminal, so the code is read from its input.
         words = ("run", *on(aws), "--yes", "--launcher", "none", "--", "true")
-        return cli(*words, input=typed, status=status, start_new_session=True).stderr
+        return cli(*words, input=typed, status=status, env=env, start_new_session=True).stderr
 
     assert 'profile "work": it needs an MFA code' in run("", 3)
     assert "type a new MFA code" in run("654321\n", 3)
+    # With an owner, the first call is the one that looks up the controller's role.
+    assert "type a new MFA code" in run("654321\n", 3, GPULAUNCH_OWNER="alice")
     said = run("123456\n", 0)
     assert 'the MFA session of the AWS profile "work" expires in' in said
     assert "The machines have been released" in said
-    assert len(aws.called("AssumeRole")) == 2
+    assert len(aws.called("AssumeRole")) == 3  # One for each code that was typed.
     assert aws.key_of(aws.called(aws.LAUNCH)[0]).startswith("ASIA")
 
 
