@@ -8,7 +8,6 @@ from typing import Any
 
 from ..clouds import registry
 from ..clouds.base import Observer
-from ..cluster import machines
 from ..common.state_files import is_held
 from ..errors import (
     CloudError,
@@ -143,10 +142,9 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
     from .releasing import Release
 
     name, cloud, journal = sweep.name, sweep.record.spec.cloud, sweep.journal
-    is_clean, jobs = True, sweep.record.jobs
+    is_clean = True
     elsewhere = None  # A cloud on which another computer may have used the name since.
     if journal.ending and not lookup.is_open(sweep.record):
-        jobs = list(journal.ending.kept)  # Other jobs may have taken the others' names since.
         elsewhere = flags["cloud"] if flags["cloud"] in registry.ACCOUNTS else None
     try:
         if not journal.ending:
@@ -176,18 +174,23 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
                 f"only the controller knew where the trials ran, so these hosts may keep their "
                 f"processes, files and secrets: {', '.join(dict.fromkeys(hosts))}"
             )
-    # Jobs that a controller has rented may be known only by their tags.
-    is_searched = not is_clean and registry.capabilities(cloud).has_api
-    for job in [name, *jobs]:
-        is_known = machines.find(job, online=False) or registry.begun(job)
-        is_sought = elsewhere if job == name else is_searched
-        if is_known or registry.with_controllers(job) or is_sought:
-            where = cloud if is_searched else elsewhere if job == name else None
-            try:
-                with suppress(NoSuchJob):
-                    Release(job, where, flags, yes, forget).run()
-            except (GpulaunchError, OSError) as error:
-                problems.append(_with_status(f"{job}: {error}", exit_status(error)))
+
+    def release(job: str, where: str | None) -> bool:
+        try:
+            with suppress(NoSuchJob):
+                Release(job, where, flags, yes, forget).run()
+            return True
+        except (GpulaunchError, OSError) as error:
+            problems.append(_with_status(f"{job}: {error}", exit_status(error)))
+            return False
+
+    released = [release(job, None) for job in lookup.known_jobs(sweep.record)]
+    # Jobs that a controller has rented may be known only by their tags, which name the sweep.
+    where = cloud if not is_clean and registry.capabilities(cloud).has_api else elsewhere
+    if not all(released):
+        where = None  # The tags would also lead to a job whose results the user wants to keep.
+    if where or registry.with_controllers(name):
+        release(name, where)
     if problems:
         raise _with_status("\n".join(map(str, problems)), max(map(exit_status, problems)))
     files = sweep.record.files

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..clouds import registry
+from ..clouds.base import SWEEP_MARK
 from ..cluster import machines
 from ..errors import UnreadableRecord
 from ..runs.controller.location import RELEASED, Controller
@@ -25,6 +27,22 @@ def is_open(sweep: SweepRecord) -> bool:
     """Return whether the sweep has not ended, or still has a controller."""
     controller = Controller.load(sweep.files)
     return not SweepJournal(sweep).ending or bool(controller and controller.stage != RELEASED)
+
+
+def known_jobs(sweep: SweepRecord) -> list[str]:
+    """Return the sweep's jobs that this computer knows. Others may have taken some of the names."""
+    return [job for job in sweep.jobs if _is_job_of(sweep, job)]
+
+
+def _is_job_of(sweep: SweepRecord, job: str) -> bool:
+    """A job whose records are too damaged to tell counts as the sweep's, since it may bill."""
+    clouds = registry.begun(job)
+    try:
+        ids = [conn.machine.job_id for conn in machines.find(job, online=False)]
+        ids += [each.job_id for cloud in clouds if (each := registry.rented_job(cloud.name, job))]
+    except (UnreadableRecord, OSError):
+        return True
+    return any(each.endswith(SWEEP_MARK + sweep.token) for each in ids) if ids else bool(clouds)
 
 
 def is_going(name: str) -> bool:

@@ -113,6 +113,16 @@ def test_a_killed_dispatcher_repeats_no_trial_and_later_edits_reach_none(cli, ho
     assert not list(home.glob("*/*/*/snapshot"))
 
 
+def test_down_spares_a_job_that_took_a_name_which_the_live_sweep_gave_up(cli):
+    command = ("--", "sh", "-c", 'test "$GPULAUNCH_JOB_NAME" = s-0 && sleep 999; echo {n}')
+    cli(*SWEEP, "--grid", "n=1,2", "--parallel", 2, "--detach", *command)
+    eventually(lambda: "succeeded" in states(cli.json("status", "s")))
+    eventually(lambda: "s-1" not in [job["name"] for job in cli.json("ls")])
+    cli("up", "s-1")
+    cli("down", "s")
+    assert [job["name"] for job in cli.json("ls")] == ["s-1"]
+
+
 @pytest.mark.sample("cancel")
 @pytest.mark.parametrize("how", ["cancel s", "down s", "down --all --yes", "down s-0"])
 def test_ending_a_sweep_starts_no_more_and_releases_its_machines(cli, how):

@@ -66,7 +66,9 @@ def test_a_controller_finishes_the_sweep_through_a_preemption_with_the_client_go
 
 
 @pytest.mark.full
-def test_down_releases_all_though_the_controller_is_gone(cloud, cli):
+def test_down_releases_the_sweep_and_no_namesake_though_the_controller_is_gone(
+    cloud, cli, tmp_path
+):
     cloud.add_controller_role()
     start(cli, cloud)
     eventually(lambda: len(training(cloud)) == 2, 240)
@@ -77,7 +79,12 @@ def test_down_releases_all_though_the_controller_is_gone(cloud, cli):
     assert len(cloud.living()) == 3
     cloud.terminate(controllers(cloud)[0])
     assert "gpulaunch down s" in cli("attach", "s", status=3).stderr
+    rented, other = workers(cloud), {"GPULAUNCH_HOME": str(tmp_path / "other")}
+    cli("up", "s-0", *on(cloud), "--region", list(cloud.regions)[1], "--yes", env=other)
+    [unrelated] = [each for each in workers(cloud) if each not in rented]
     cli("down", "s", "--yes")
+    assert cloud.living() == [unrelated]
+    cli("down", "s-0", env=other)
     assert cloud.leftovers() == [] and cli.json("status", "s")["state"] == "cancelled"
 
 
