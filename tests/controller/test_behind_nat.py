@@ -35,7 +35,9 @@ def by_the_controller(aws):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("count", "taken"), [(3, 3), pytest.param(16, 0, marks=pytest.mark.full)], ids=["3", "16"]
+    ("count", "taken"),
+    [(3, 3), pytest.param(16, 0, marks=[pytest.mark.full, pytest.mark.alone])],
+    ids=["3", "16"],
 )
 def test_more_machines_than_addresses_run_recover_and_leave_nothing(
     cli, aws, drill, monkeypatch, count, taken
@@ -59,7 +61,8 @@ def test_more_machines_than_addresses_run_recover_and_leave_nothing(
         away.backed_up()
         aws.reclaim(workers(aws)[0])
         away.training(1)
-    assert cli("exec", "job", "--", "echo", "inside").stdout == f"[m0-{count - 1}] inside\n"
+    echoed = cli("exec", "job", "--fold", "--", "echo", "inside").stdout
+    assert echoed == f"[m0-{count - 1}] inside\n"
     assert "inside" in cli("ssh", "job", input="echo ins''ide\n").stdout
     with aws.client_cut_off():
         finish(aws)
