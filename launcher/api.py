@@ -131,7 +131,7 @@ class Job(TaskGroup):
             handle.cancel_live(self.name)
         if conns := self._all_conns():
             for line in handle.left_behind(self.name, conns[0].machine.job_id):
-                log.warning("releasing a result that was not collected: %s", line)
+                log.warning("releasing a result that was not downloaded: %s", line)
             machines.release(conns)
 
     def _launch(self, options: Mapping[str, Any], **changes: Any) -> Run:

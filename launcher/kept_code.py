@@ -2,6 +2,8 @@
 
 After `keep`, late imports and `read` give what was installed at that moment. Other packages, such
 as the clouds' SDKs, are not kept.
+
+Code that such a process runs must read a file of ours with `read`, and never by `__file__`.
 """
 
 import os

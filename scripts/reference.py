@@ -20,7 +20,15 @@ _OPENING = """\
 
 `gpulaunch COMMAND --help` prints the same. [Commands](commands.md) covers variables,
 exit statuses and JSON.
+
+Many commands take `--json` to print the result as JSON, `--yes` or `-y` to go ahead without asking,
+and `--dry-run` to print the plan and do nothing.
 """
+_COMMON = {  # The opening explains these, so a command only names them.
+    ("--json", "Print the result as JSON."),
+    ("-y, --yes", "Go ahead without asking."),
+    ("--dry-run", "Print the plan, and do nothing."),
+}
 _SHARED = """\
 ## Shared options
 
@@ -65,11 +73,16 @@ def _command(context: click.Context, shared: dict[str, list[HelpRow]]) -> Iterat
     yield f"`{' '.join([context.command_path, *command.collect_usage_pieces(context)])}`\n"
     yield _prose(inspect.cleandoc(command.help)) + "\n"
     linked = [heading for heading, rows in sections.items() if rows == shared.get(heading)]
-    if own := [row for heading, rows in sections.items() if heading not in linked for row in rows]:
-        yield _options(own)
-    if linked:
-        links = (f"[{heading}](#{heading.lower().replace(' ', '-')})" for heading in linked)
-        yield f"It also takes the options under {', '.join(links)}.\n"
+    own = [row for heading, rows in sections.items() if heading not in linked for row in rows]
+    if explained := [row for row in own if row not in _COMMON]:
+        yield _options(explained)
+    others = [f"`{form.split()[-1]}`" for form, text in own if (form, text) in _COMMON]
+    if len(linked) == len(shared):
+        others.append("all [shared options](#shared-options)")
+    else:
+        others += [f"[{heading}](#{heading.lower().replace(' ', '-')})" for heading in linked]
+    if others:
+        yield f"{'More options' if explained else 'Options'}: {', '.join(others)}.\n"
 
 
 def _options(rows: list[HelpRow]) -> str:

@@ -26,7 +26,7 @@ _COMMANDS = {
     "logs": ("logs", "Show a run's output."),
     "attach": ("logs", "Follow a run to its end."),
     "connect": ("connect", "Make a run that is on a controller known here."),
-    "cancel": ("logs", "End a job's run, and collect its results."),
+    "cancel": ("logs", "End a job's run, and download its results."),
     "preempt": ("preempt", "Rehearse the loss of a machine."),
     "why": ("why", "Say why a run failed or is stuck."),
     "stacks": ("why", "Show where each rank's Python is."),

@@ -42,7 +42,7 @@ def refresh(name: str, *, logs: bool = False, may_start: bool = True) -> Mirror 
     except ControllerStopped as error:
         console.warn(
             f"{error}, so its run has probably ended, and is shown as it was last seen\n"
-            f"  To fetch the results and release it: gpulaunch attach {name}"
+            f"  To download the results and release it: gpulaunch attach {name}"
         )
     except (GpulaunchError, OSError) as error:
         console.warn(f"{error}\n  The run of {name} is shown as it was last seen.")

@@ -128,15 +128,18 @@ where = _flags_under(table.WHERE)
 location = settings_flags("region", "zone")
 machine_type = settings_flags("gpus", "instance_type", "spot", "max_price")
 rental = _flags_under(table.TO_RENT, table.LIMITS, table.MACHINES, table.NETWORK)
+launch_settings = _all(
+    _flags_under(table.WHERE, table.ENVIRONMENT, table.WORKERS, table.DATA, table.RECOVERY), rental
+)
+output = click.option(
+    "--output",
+    type=Path,
+    metavar="DIR",
+    help="A new or empty folder for the results. [default: gpulaunch-runs/NAME/N]",
+)
 launch = _all(
-    _flags_under(table.WHERE, table.ENVIRONMENT, table.WORKERS, table.DATA, table.RECOVERY),
-    rental,
-    click.option(
-        "--output",
-        type=Path,
-        metavar="DIR",
-        help="A new or empty folder for the results. [default: gpulaunch-runs/NAME/N]",
-    ),
+    launch_settings,
+    output,
     click.option("--resume", is_flag=True, help="Go on from the last run's checkpoints."),
     click.option("--fresh", is_flag=True, help="Start over, even after an unfinished run."),
     click.option("--keep", is_flag=True, help="Keep the machines afterwards."),

@@ -85,7 +85,7 @@ class Release:
             return
         controller = mirror.controller
         if problem:
-            doubt = f"{controller.label} may hold results that were not fetched:"
+            doubt = f"{controller.label} may hold results that were not downloaded:"
             console.confirm(doubt, problem.splitlines(), "Delete them?", self.yes)
             self._may_delete_controller = True
         try:
@@ -159,8 +159,8 @@ class Release:
         fetch = f"gpulaunch connect {self.name} --cloud {cloud}; gpulaunch attach {self.name}"
         if is_sweep:
             fetch = f"gpulaunch down {self.name}, on the computer that started the sweep"
-        problem = f"the controller of {self.name} may hold results that were not fetched"
-        console.confirm(problem, [f"To fetch them, run: {fetch}"], "Delete them?", self.yes)
+        problem = f"the controller of {self.name} may hold results that were not downloaded"
+        console.confirm(problem, [f"To download them, run: {fetch}"], "Delete them?", self.yes)
 
     def _search(self, is_known: bool) -> list[str]:
         """Search by tags: the records may be lost, or the job may come from another client.
@@ -203,7 +203,7 @@ class Release:
 
     def _release(self, conns: list[Connection]) -> None:
         left = handle.left_behind(self.name, conns[0].machine.job_id)
-        self._ask("hold results that no run collected", left)
+        self._ask("hold results that no run downloaded", left)
         kept = mounts.lasting(conns[0])
         forgotten = machines.release(conns, self.forget)
         if kept:
@@ -226,11 +226,11 @@ class Release:
             try:
                 self._cancel()
             except (GpulaunchError, OSError) as error:
-                _warn(f"its run could not be ended and collected: {error}")
+                _warn(f"its run could not be ended and its results downloaded: {error}")
 
         def ask(job_id: str | None) -> None:
             doubts = tolerant.uncollected(name, job_id, is_job_damaged)
-            self._ask("may hold results that no run collected", doubts)
+            self._ask("may hold results that no run downloaded", doubts)
 
         own = [each for each in registry.unrented(name) if self.cloud in (None, each.name)]
         for cloud in own:

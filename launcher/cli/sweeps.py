@@ -154,14 +154,14 @@ def down(sweep: Sweep, flags: Mapping[str, Any], yes: bool, forget: bool) -> dic
     except (GpulaunchError, OSError) as error:
         is_clean = False
         if sweep.mirror:
-            doubt = f"the controller of {name} may hold results that were not fetched:"
+            doubt = f"the controller of {name} may hold results that were not downloaded:"
             console.confirm(doubt, str(error).splitlines()[:1], "Delete them?", yes)
         else:
             console.warn(str(error))
     problems: list[GpulaunchError] = []
     if mirror := sweep.mirror:  # First, or it might rent more.
         if is_clean and (left := _left_behind(sweep)):  # Only the controller can log in to those.
-            doubt = f"the machines of {name} hold results that no run collected:"
+            doubt = f"the machines of {name} hold results that no run downloaded:"
             console.confirm(doubt, console.abridged(left), "Delete them?", yes)
             yes = True
         try:

@@ -1,4 +1,9 @@
-"""Sending files to many machines: one copy leaves the client, and the machines pass it on."""
+"""Sending files to many machines: one copy leaves the client, and the machines pass it on.
+
+They form a binary tree and pass one stream on over TLS, which needs no login between them. A
+machine that the stream misses is then sent to directly. `rsync()` uses this too, and not the rsync
+program.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""The first work on a job's machines. None waits for another to boot."""
+"""The first work on a job's machines. None waits for another to boot.
+
+Each gets its host key, its agent and the job's install script by itself. A run's code does wait for
+all, because it is sent once and broadcast.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING

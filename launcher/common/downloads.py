@@ -61,7 +61,7 @@ def retry(url: str, action: Callable[[], _T], progress: Callable[[], int] = lamb
             best = max(best, progress())
             if failures == _TRIES:
                 reason = getattr(error, "reason", None) or repr(error)
-                raise OperationError(f"cannot fetch {label(url)}: {reason}") from None
+                raise OperationError(f"cannot download {label(url)}: {reason}") from None
             time.sleep(0.25 * (2**failures - 1))
 
 
@@ -75,7 +75,7 @@ def fetch(
 
     def time_left() -> float:
         if (left := until - time.monotonic()) <= 0:
-            raise TooSlow(f"cannot fetch {label(url)} in time")
+            raise TooSlow(f"cannot download {label(url)} in time")
         return left
 
     def count_in_time(done: int) -> None:
@@ -119,14 +119,14 @@ def _open(url: str, headers: dict[str, str], seconds: float) -> Any:
         if error.code >= 500 or error.code in (408, 429):
             raise
         why = f"{error.code} {error.reason}"
-        raise bad_input(f"cannot fetch {label(url)}: {why}") from None
+        raise bad_input(f"cannot download {label(url)}: {why}") from None
     except urllib.error.URLError as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error.reason):
-            raise OperationError(f"cannot fetch {label(url)}: {error.reason}") from None
+            raise OperationError(f"cannot download {label(url)}: {error.reason}") from None
         raise
     is_downgraded = url.startswith("https:") and not reply.geturl().startswith("https:")
     if is_downgraded and "#sha256=" not in url:
         reply.close()
         why = "it leads to an address with no TLS. To allow that, end it in #sha256=DIGEST"
-        raise bad_input(f"cannot fetch {label(url)}: {why}")
+        raise bad_input(f"cannot download {label(url)}: {why}")
     return reply

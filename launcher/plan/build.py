@@ -1,4 +1,8 @@
-"""From a spec and the machines' facts to what each machine will run."""
+"""From a spec and the machines' facts to what each machine will run.
+
+A dry run and a real one both call `machine_plans`, so what is shown is what runs. Words stay lists
+until `shell.py` quotes them. Scripts and secrets travel as data, never on a command line.
+"""
 
 import posixpath
 import re

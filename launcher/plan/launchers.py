@@ -1,4 +1,9 @@
-"""The command that starts a machine's workers, for every launcher but mpirun."""
+"""The command that starts a machine's workers, for every launcher but mpirun.
+
+Ranks are fixed at the launch, because torchrun's elastic mode dies with its rendezvous host. The
+real launcher runs on each machine, with the shim (`training/worker.py`) as its worker. `uv run`
+goes around it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

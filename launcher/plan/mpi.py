@@ -3,6 +3,9 @@
 mpirun runs on machine 0. Where it would log in to another machine and start Open MPI's daemon, it
 hands the daemon's command to a script that waits there. The daemon and its ranks thus have that
 machine's own folders, environment and secrets, and end with that script.
+
+So there is no `-x` list, and the key between machines can be tied to one command. Local machines
+use a named pipe in place of the login.
 """
 
 from collections.abc import Sequence

@@ -33,7 +33,7 @@ def steps(spec: RunSpec, is_local: bool) -> Iterator[str]:
     elif spec.rental.shared_fs:
         yield "Find or make a shared file system, at /ncluster, for logs and checkpoints."
     if spec.data and storage.is_fetched(spec.data):
-        yield f"Have each machine fetch the data in {storage.label(spec.data)}."
+        yield f"Have each machine download the data in {storage.label(spec.data)}."
     elif spec.data and not spec.data.startswith(storage.REMOTE):
         yield f"{'Read' if is_local else 'Send'} the data in {spec.data}."
     if spec.checkpoint_store:

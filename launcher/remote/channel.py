@@ -1,4 +1,8 @@
-"""The channel to a machine's agent: one long-lived stream, shared by any number of threads."""
+"""The channel to a machine's agent: one long-lived stream, shared by any number of threads.
+
+Requests are numbered. Each is safe to repeat, because the launcher names every command, and that is
+what makes reconnecting simple. The agent sends heartbeats, and silence ends the connection.
+"""
 
 import errno
 import hashlib

@@ -1,6 +1,9 @@
 """Writes that a supervisor makes later if the client's disk is full, read-only or gone.
 
 In any other process a write that fails raises, as usual.
+
+Only renting and starting an attempt wait for the disk (`RunContext.await_recorded`), as a successor
+could not find what they made.
 """
 
 import tempfile

@@ -308,7 +308,7 @@ def unreached_text(record: RunRecord) -> str:
     lines = [f"the workers on {where} could not be reached, and may go on"]
     if risk := record.risks.get("address"):
         lines += [f"The cause: {risk['text']}.", f"To get in: gpulaunch allow {name} ADDRESS"]
-    again = f"Once they answer, this ends them and fetches the results: gpulaunch cancel {name}"
+    again = f"Once they answer, this ends them and downloads the results: gpulaunch cancel {name}"
     return "\n  ".join([*lines, again])
 
 

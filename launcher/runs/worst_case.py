@@ -57,7 +57,7 @@ def _billing(spec: RunSpec, rental: Rental) -> list[str]:
     if not _has_lasting_place(spec):
         unless = ""
         if large_results.has_default_limit(spec):
-            unless = "are fetched if that costs less than their machine's wait, and otherwise "
+            unless = "are downloaded if that costs less than their machine's wait, and otherwise "
         found.append(
             f"Files in the working folder beyond {size_text(spec.collect_limit)} (--collect-limit) "
             f"{unless}stay on the machines, which are then not released."
@@ -77,7 +77,9 @@ def _while_off(spec: RunSpec, rental: Rental) -> str:
     else:
         saves = "If the machines go meanwhile, so does all of the run's work."
     loss = "a spot machine that is taken back" if rental.spot else "a machine that fails"
-    return f"While this computer is off, {loss} stops the training, and nothing is fetched. {saves}"
+    return (
+        f"While this computer is off, {loss} stops the training, and nothing is downloaded. {saves}"
+    )
 
 
 def _has_controller(spec: RunSpec) -> bool:

@@ -147,8 +147,8 @@ class FolderKeeper:
             self._ctx.record.save()
             self._ctx.journal.warn(
                 f"{root} was deleted on this computer, and has been made again\n"
-                "  The checkpoint and this attempt's logs are fetched anew. Earlier logs, and the "
-                "outputs of machines that have left, are gone."
+                "  The checkpoint and this attempt's logs are downloaded anew. Earlier logs, "
+                "and the outputs of machines that have left, are gone."
             )
             self._on_new_output()
         try:

@@ -143,7 +143,7 @@ def test_a_teammate_does_everything_with_their_own_key(bed, drill, cli):
 
     flag(workers, "finish")
     assert "step" in mate("logs", "job", "--follow", "--tail", 1).stdout
-    assert "to fetch the results: gpulaunch attach job" in mate("status", "job").stdout
+    assert "to download the results: gpulaunch attach job" in mate("status", "job").stdout
     assert mate.json("runs")[0]["result"]["size"] == 2
     blocker = write(mate.output / "checkpoints")
     assert "still on its controller" in mate("attach", "job", status=3).stderr
@@ -374,7 +374,7 @@ def test_down_leaves_nothing_billing(cloud, bed, drill, cli, monkeypatch, who, f
     monkeypatch.setenv("GPULAUNCH_STUCK_TIMEOUT", "8")
     monkeypatch.setenv("GPULAUNCH_RECONNECT_TIMEOUT", "8")
     if fault == "unreachable":
-        assert "not fetched" in computer("down", "job", status=2).stderr
+        assert "not downloaded" in computer("down", "job", status=2).stderr
         assert boss in cloud.living()
 
     computer("down", "job", "--yes")

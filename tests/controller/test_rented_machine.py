@@ -69,7 +69,7 @@ def test_it_is_on_the_bill_and_in_the_budget_and_ls_shows_what_is_left(cli, clou
     [row] = cli.json("ls")
     assert (row["state"], row["billing"]) == ("stopped", "the disk of its stopped controller")
     assert "may hold results" in cli("gc", "--yes").stderr
-    assert "were not fetched" in cli("down", NAME, status=2).stderr
+    assert "were not downloaded" in cli("down", NAME, status=2).stderr
     assert [instance.state for instance in cloud.living()] == ["stopped"]
     cli("down", "--all", "--yes")
     assert cloud.leftovers() == [] and cli.json("ls") == []

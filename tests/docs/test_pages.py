@@ -70,7 +70,7 @@ def test_commands_in_sentences_exist(page):
         if found := re.match(r"gpulaunch ([a-z][\w-]*)(.*?)( -- |$)", span):
             assert found[1] in SUMMARIES, span
             text = sections[found[1]]
-            if "also takes" in text:
+            if "](#" in text:  # A link to shared options.
                 text += shared
             assert set(FLAG.findall(found[2])) <= {"--help", *FLAG.findall(text)}, span
 

@@ -27,7 +27,7 @@ def test_the_question_and_the_dry_run_tell_the_same_worst_case(cli, aws):
     options = (*RUN, *on(aws), "--max-time", "20h")
     asked = cli(*options, "--", "true", status=2).stderr
     assert "At worst, compute costs $400.00." in asked
-    assert "waits up to 12 h to be collected, for $60.00 each" in asked
+    assert "waits up to 12 h to be downloaded, for $60.00 each" in asked
     shown = cli(*options, "--dry-run", "--", "true").stdout
     assert "At worst, compute costs 80 machine-hours." in shown and "waits up to 12 h" in shown
     plan = cli.json(*options, "--dry-run", "--", "true")

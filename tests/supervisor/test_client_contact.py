@@ -53,7 +53,7 @@ def test_down_does_not_wait_long_for_stopped_machines_that_keep_it_out(drill, al
     shut_out(drill, aliyun, monkeypatch)
     drill.cli("cancel", "job", "--now")  # Stopping the machines has ended the workers.
     assert "now stopped" in drill.record.error
-    assert "no run collected" in drill.cli("down", "job", status=2, timeout=200).stderr
+    assert "no run downloaded" in drill.cli("down", "job", status=2, timeout=200).stderr
     drill.cli("down", "job", "--yes", timeout=200)
     assert aliyun.leftovers() == []
 

@@ -1,4 +1,9 @@
-"""The interface of `horovod.torch`, on torch.distributed."""
+"""The interface of `horovod.torch`, on torch.distributed.
+
+Each operation is a class in `_operations.py`, and `mpi_ops.py` makes its grouped, asynchronous and
+in-place forms. All go through `_matching.py`, but for a steady optimizer's gradients
+(`_steady.py`).
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,9 @@
-"""Taking generations. Machine 0 can coordinate, since any lost machine ends the attempt anyway."""
+"""Taking generations. Machine 0 can coordinate, since any lost machine ends the attempt anyway.
+
+Every request names its attempt, which fences off a machine that was given up. A file goes to two
+other machines and not to all, so that a sharded checkpoint's cost for each machine does not grow
+with the job.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Installing rclone, micromamba or uv on a machine that lacks it."""
+"""Installing rclone, micromamba or uv on a machine that lacks it.
+
+A machine that cannot download one leaves a request in a file. The supervisor answers it while it
+prepares that machine (`supervisor/setup/programs.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Command runners: the detached processes that outlive the agent and the launcher.
 
 One runs a script (`run_script`), a shell session (`session.main`) or a run daemon.
+
+It keeps the output and the exit status in files. It holds a file lock while it lives, since a lock,
+unlike a process id, cannot go stale.
 """
 
 from __future__ import annotations

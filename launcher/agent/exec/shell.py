@@ -1,4 +1,8 @@
-"""Starting bash with the state that another shell saved."""
+"""Starting bash with the state that another shell saved.
+
+A run or a login starts from a copy of that state. Start-up files are read in a shell that is thrown
+away, so they cannot break a task.
+"""
 
 from __future__ import annotations
 

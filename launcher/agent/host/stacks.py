@@ -1,4 +1,9 @@
-"""Where each rank's Python is, from the hook that the worker shim puts into it."""
+"""Where each rank's Python is, from the hook that the worker shim puts into it.
+
+The hook answers from a thread. A debugger would have to be installed, and needs the right to trace.
+A signal interrupts system calls, and reading a running thread's frames from a handler can crash it.
+So the signal is kept for when no Python code can run.
+"""
 
 from __future__ import annotations
 

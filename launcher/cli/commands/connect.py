@@ -50,7 +50,7 @@ def connect(name: str, host: str | None, output: Path | None, as_json: bool, **f
     if as_json:
         console.as_json(job_json(name, machines.find(name, online=False)))
     else:
-        then = "Fetch its results" if record.is_over else "Follow it"
+        then = "Download its results" if record.is_over else "Follow it"
         console.result(
             f"Connected to run {record.number} of {name}: {record.state}. "
             f"{then} with: gpulaunch attach {name}"

@@ -107,7 +107,7 @@ def ssh_config(name: str) -> None:
 def tensorboard(name: str, machine: int | None, port: int, logdir: str | None) -> None:
     """Show a run's TensorBoard here, until Ctrl-C.
 
-    It runs on the machine, behind a tunnel. When the machines are gone it reads what was collected.
+    It runs on the machine, behind a tunnel. When the machines are gone it reads the downloads.
     """
     mirrors.refresh(name)
     last = latest_run(check_name(name))

@@ -130,7 +130,7 @@ def attach(name: str, as_json: bool) -> None:
 @click.option("--now", is_flag=True, help="Do not wait for a save.")
 @options.as_json
 def cancel(name: str, now: bool, as_json: bool) -> None:
-    """End a job's run, and collect its results. A save may finish; a second cancel ends it."""
+    """End a job's run, and download its results. A save may finish; a second cancel ends it."""
     if sweep := lookup.find(name):
         from .. import sweeps
 
@@ -147,7 +147,7 @@ def cancel(name: str, now: bool, as_json: bool) -> None:
         except (UnreadableRecord, SupervisorStuck, OSError) as error:
             raise GpulaunchError(
                 f"the run of {name} could not be ended, so its workers may go on: {error}",
-                f"This ends them, but collects nothing: gpulaunch down {name}",
+                f"This ends them, but downloads nothing: gpulaunch down {name}",
             ) from None
         last = cancelled or find_record(name)
         _report_cancel(last, bool(cancelled), as_json)

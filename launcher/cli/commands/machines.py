@@ -128,7 +128,7 @@ def start(name: str, as_json: bool, yes: bool) -> None:
 def down(
     names: tuple[str, ...], everything: bool, as_json: bool, yes: bool, forget: bool, **flags: Any
 ) -> None:
-    """Release a job's machines for good. A run that is going is cancelled and collected first.
+    """Release a job's machines for good. A live run is cancelled first, and its results downloaded.
 
     With several jobs, one that fails does not keep the others from being released. --all asks
     first.

@@ -18,7 +18,7 @@ def run(job_file: Path | None, tail: list[str], **flags: Any) -> None:
     """Run a training script on a set of machines.
 
     Makes the job or reuses it, syncs the code, sets up, starts the workers, shows their output and
-    collects the results. The command is SCRIPT.py, -m MODULE, python SCRIPT or any executable.
+    downloads the results. The command is SCRIPT.py, -m MODULE, python SCRIPT or any executable.
     It may start with `uv run`, torchrun, `accelerate launch` or deepspeed.
     In its arguments, {checkpoint_dir}, {output_dir} and {data_dir} are replaced.
     Words that cannot be a command, as in `-- --lr 1` or `-- optim.lr=1`, are added to JOB.yaml's.

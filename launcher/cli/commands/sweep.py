@@ -24,13 +24,21 @@ from ..views.dry_run import plan_text
 @options.flags_of(sweep_spec.TABLE)
 @click.option("--name", metavar="NAME", help="The sweep's name. [default: the script's stem-sweep]")
 @options.settings_flags("workdir", "sync_limit")
-@options.launch
+@options.launch_settings
+@options.output
+@click.option("--resume", is_flag=True, help="Run only the trials that have not succeeded.")
+@click.option("--fresh", is_flag=True, hidden=True)  # A sweep starts over anyway.
+@click.option("--keep", is_flag=True, hidden=True)  # Refused, with the reason.
+@click.option("--detach", is_flag=True, help="Return once the sweep has started.")
+@options.dry_run
+@options.as_json
+@options.yes
 def sweep(job_file: Path | None, tail: list[str], **flags: Any) -> None:
     """Run a script once for each combination of parameters, and rank the results.
 
     {KEY} in the script's arguments is replaced by each of that key's values. --machines is the size
-    of one trial. --max-cost and --max-time hold for the whole sweep, and --resume runs only the
-    trials that have not succeeded. Exits with 1 if a trial has failed.
+    of one trial. --max-cost and --max-time hold for the whole sweep.
+    Exits with 1 if a trial has failed.
     """
     switches = Switches.take(flags)
     if switches.keep:

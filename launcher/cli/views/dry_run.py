@@ -76,7 +76,7 @@ def _facts(plan: Plan, opening: list[str]) -> list[str]:
     is_downloaded = not (spec.checkpoint_store or spec.rental.shared_fs)
     folders = "logs, checkpoints, outputs" if is_downloaded else "logs, outputs"
     results = ", ".join([folders, *spec.collect])
-    facts.append(f"Collect {results} into {plan.output}.")
+    facts.append(f"Download {results} into {plan.output}.")
     legend = (f"${p.name} stands for {p.meaning}." for p in plan.placeholders)
     facts += dict.fromkeys(_OF_ONE_MACHINE.sub("_I stands for machine I", line) for line in legend)
     return facts

@@ -76,7 +76,9 @@ def summary(record: RunRecord, existing: Collection[str] | None = None) -> list[
     if state.endswith(UNSUPERVISED):
         lines.append(f"  Pick it up with: gpulaunch attach {record.name}")
     if controller := in_charge(record.files):
-        fetch = f"; to fetch the results: gpulaunch attach {record.name}" if record.is_over else ""
+        fetch = (
+            f"; to download the results: gpulaunch attach {record.name}" if record.is_over else ""
+        )
         lines.append(f"  controller   {controller.host or 'rented'}{fetch}")
     lines += safety.lines(record, existing)
     result = _result(record)
@@ -151,7 +153,7 @@ def limit_lines(job: RentedJob | None, run: RunRecord | None) -> list[str]:
         if job.rental and job.rental.spot and job.idle_timeout < HOLD_SECONDS:
             lines.append(
                 "One with the only copy of a checkpoint or of outputs waits up to "
-                f"{duration_text(HOLD_SECONDS)} to be collected."
+                f"{duration_text(HOLD_SECONDS)} to be downloaded."
             )
     return lines
 
@@ -166,13 +168,13 @@ def ending(record: RunRecord, as_json: bool) -> None:
         console.warn(text)
     if record.left_behind:
         advice = [
-            "Fetch them with `gpulaunch cp`, then release the machines with "
+            "Download them with `gpulaunch cp`, then release the machines with "
             f"`gpulaunch down {record.name}`.",
-            "`down` tries the fetch again first."
+            "`down` tries the download again first."
             if record.may_fetch_more
             else "Next time, name them with --collect, or raise --collect-limit.",
         ]
-        problem = "the machines are kept, because they hold results that were not collected:"
+        problem = "the machines are kept, because they hold results that were not downloaded:"
         console.warn("\n  ".join([problem, *console.abridged(record.left_behind), *advice]))
     elif record.released:
         console.say("The machines have been released.")

@@ -1,4 +1,8 @@
-"""Where machines are put: subnets, reservations, and the security and placement groups."""
+"""Where machines are put: subnets, reservations, and the security and placement groups.
+
+An owner's jobs share one security group. A group cannot be deleted until its machines have gone,
+which takes the largest types minutes. A shared one costs nothing, and lets `down` return at once.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

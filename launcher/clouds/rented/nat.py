@@ -2,6 +2,9 @@
 
 The machines are then in a private subnet. The client reaches them through the job's controller,
 unless the user has a way in of their own.
+
+A gateway belongs to one job, so that the job's tags, bill and release cover it. It is ready before
+any machine bills, and its address shows that the job exists even when no machine does.
 """
 
 import os

@@ -23,7 +23,7 @@ def check_stop(service: Service, machines: Sequence[Machine]) -> None:
         job = machines[0].job
         raise UsageError(
             f"{job} has spot machines, which cannot be stopped and started again",
-            f"Fetch what you need with `gpulaunch cp`, and release them: gpulaunch down {job}",
+            f"Download what you need with `gpulaunch cp`, and release them: gpulaunch down {job}",
             "Machines from --no-spot can be stopped.",
         )
 

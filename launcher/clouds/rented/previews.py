@@ -224,7 +224,7 @@ def _worst_case(
     if rental.spot and idle and idle < hold:
         lines.append(
             "A machine with the only copy of a run's checkpoint or outputs outlasts the idle "
-            f"limit: it waits up to {duration_text(hold)} to be collected, for {cost_of(1, hold)} "
+            f"limit: it waits up to {duration_text(hold)} to be downloaded, for {cost_of(1, hold)} "
             f"each{', within that total' if rental.max_cost or rental.max_time else ''}."
         )
     if not rental.spot or rental.on_demand_fallback:

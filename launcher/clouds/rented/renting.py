@@ -1,4 +1,10 @@
-"""Renting one set of machines: trying the offers in turn, and seeing a request through."""
+"""Renting one set of machines: trying the offers in turn, and seeing a request through.
+
+A request is stored in the job's ledger, with its token, before it is sent. It stays there until its
+machines accept logins or are seen to be gone; one that was never listed is not taken for gone. A
+request that had no answer is sent again as it was, or looked for by its tag. Only then may another
+zone be tried.
+"""
 
 import math
 import time

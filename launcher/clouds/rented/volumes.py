@@ -1,6 +1,9 @@
 """Data disks and shared file systems. They outlive jobs, and bill until the user deletes them.
 
 Their tags are not the owner tag of machines, so that no clean-up of a job takes them.
+
+A set's disks are interchangeable copies, and the cloud's refusal to attach one twice is the only
+lock.
 """
 
 import secrets

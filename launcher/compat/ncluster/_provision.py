@@ -115,7 +115,7 @@ def _check(cloud: Cloud, wanted: JobRequest) -> None:
     for name in filter(os.environ.get, _SNAPSHOT_VARIABLES):
         problem = f"{name} is set, and gpulaunch cannot make a data disk from a snapshot"
         if cloud.capabilities.provisions:
-            raise Refused(problem, "Put the data in an image, or fetch it with --setup.")
+            raise Refused(problem, "Put the data in an image, or download it with --setup.")
         session.warn(problem)
 
 

@@ -38,7 +38,7 @@ def on_host(name: str, host: str) -> Controller:
         raise UsageError(
             f"{host} has no controller of a job called {name}, for the user {machine.facts.user}",
             "For somebody else's run, log in as they do: --controller USER@HOST",
-            "A controller is cleared once any computer has fetched the run's results.",
+            "A controller is cleared once any computer has downloaded the run's results.",
         )
     return controller
 
@@ -54,7 +54,7 @@ def on_cloud(
             f"{rental.owner or 'your user'} has no controller of a job called {name} on {cloud}",
             "For somebody else's run, pass --owner.",
             "For one that has left its results in a store, pass --checkpoint-store.",
-            "A controller is released once any computer has fetched the run's results.",
+            "A controller is released once any computer has downloaded the run's results.",
         )
     machine = max(found, key=lambda machine: machine.created)
     if machine.state != RUNNING:

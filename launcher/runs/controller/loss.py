@@ -39,7 +39,7 @@ def note_gone(record: RunRecord, controller: Controller) -> RunRecord:
 def gone_text(record: RunRecord, problem: str) -> str:
     """Add what follows from a controller's being gone."""
     if record.is_over:
-        return f"{problem}. Results that were not fetched here may be on another computer"
+        return f"{problem}. Results that were not downloaded here may be on another computer"
     return f"{problem}. Training goes on, but no lost machine is replaced"
 
 
@@ -48,7 +48,7 @@ def _end_unknown(record: RunRecord, reason: str) -> None:
     is_cancelled = bool(cancelling.asked_at(record))
     status = (RunCancelled if is_cancelled else GpulaunchError).exit_status
     text = f"{reason}, so it is not known here how it ended"
-    hint = "A computer that has fetched its results knows."
+    hint = "A computer that has downloaded its results knows."
     if store := record.spec.checkpoint_store:
         hint += f" Its checkpoints are in {store}."
     record.note_failure(Failure(status, f"{text}\n  {hint}"))

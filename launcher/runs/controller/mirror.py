@@ -294,7 +294,7 @@ def take_archive(
 ) -> RunRecord:
     """End a mirror with what its controller has left in the store. Returns the final record."""
     final = made_local(archive.record, record)
-    observer.say(f"Fetching the results from {stored_results.address(final)}.")
+    observer.say(f"Downloading the results from {stored_results.address(final)}.")
     archive.unpack(record)
     (final.outputs.root / NO_SYNC_MARK).touch()
     final.save()

@@ -106,7 +106,7 @@ def _claim(controller: Controller) -> Machine:
 
 def _taken(job: str, host: str) -> UsageError:
     return UsageError(
-        f"{host} has another run of {job}, or results of one that have not been fetched",
+        f"{host} has another run of {job}, or results of one that have not been downloaded",
         f"See it with: gpulaunch connect {job} --controller {host}",
         f"Or choose another --name, or delete ~/{CONTROLLERS_FOLDER}/{job} there.",
     )

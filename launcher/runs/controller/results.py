@@ -89,7 +89,7 @@ def fetch_missing(
 ) -> None:
     """Fetch those entries of a controller's folder that are not here yet. Calls `visit` often."""
     missing = [entry for entry in entries if not _is_here(target, entry)]
-    with ProgressMeter("fetching results", show) as meter:
+    with ProgressMeter("downloading results", show) as meter:
         meter.total = sum(entry.size for entry in missing)
 
         def count(size: int) -> None:

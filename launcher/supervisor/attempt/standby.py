@@ -2,6 +2,9 @@
 
 They run the very script that a cold start would. A launch takes them only if its machines and its
 scripts are still the same, so standby workers that are out of date do no harm.
+
+What they may import early is learnt from the last attempt, by
+`training/_hook/_gpulaunch_early_imports.py`.
 """
 
 import threading

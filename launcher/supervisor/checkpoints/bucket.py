@@ -69,7 +69,7 @@ class CheckpointStore:
             download = conn.agent.download_stored_generation(ctx.paths(conn).root, config, manifest)
             return transfers.start_operation(ctx, conn, download)
 
-        transfers.follow(on_all(conns, start), "fetching the checkpoint", self._show)
+        transfers.follow(on_all(conns, start), "downloading the checkpoint", self._show)
         files = entries_of(manifest)
         return Generation(manifest, files, {s.blob: list(conns) for s in files if s.blob})
 

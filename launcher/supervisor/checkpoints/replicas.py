@@ -135,7 +135,7 @@ class ReplicaIndex:
                         os.remove(target / _unchecked(name))
             conn.agent.pin_blobs(root, [])
 
-        with ProgressMeter("fetching the checkpoint", show) as meter:
+        with ProgressMeter("downloading the checkpoint", show) as meter:
             meter.total = sum(saved.entry.size for saved in wanted)
             on_live(list(shares), download)
         if missing := self.local.missing(wanted):

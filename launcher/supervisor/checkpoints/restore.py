@@ -48,7 +48,7 @@ class Restorer:
         ctx, record = self._ctx, self._ctx.record
         found = self._replicas.newest(self._liveness.with_daemon) if record.attempts else None
         if ctx.spec.checkpoint_store and (stored := self._store.find_newer(found, conns[0])):
-            ctx.journal.say(f"Fetching the checkpoint from {stored['url']}.")
+            ctx.journal.say(f"Downloading the checkpoint from {stored['url']}.")
             found = self._store.download(stored, conns)
         elif found:
             self._replicas.gather(found, conns, self._liveness.daemon_address, ctx.progress)
@@ -107,7 +107,7 @@ class Restorer:
                 return True
             except (GpulaunchError, OSError) as error:
                 self._ctx.journal.warn(
-                    f"the checkpoint is fetched, since it cannot be stored: {error}"
+                    f"the checkpoint is downloaded, since it cannot be stored: {error}"
                 )
         return False
 

@@ -53,7 +53,7 @@ class ContactRisks:
             ADDRESS,
             "the machines are up, but none lets this computer in. Its address has most likely "
             f"changed, as --ssh-range admits only {', '.join(ranges)}",
-            "Training goes on, but nothing is fetched or replaced until you add this computer's "
+            "Training goes on, but nothing is downloaded or replaced until you add this computer's "
             f"public address: gpulaunch allow {name} ADDRESS",
         )
         return True

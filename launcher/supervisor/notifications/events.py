@@ -125,7 +125,7 @@ def _end(record: RunRecord) -> _Event:
     elif registry.capabilities(record.spec.cloud).bills and record.job_id and not left:
         lines.append(f"Its machines are kept, and bill until: gpulaunch down {record.name}")
     if controller:
-        lines.append(f"To fetch the results: gpulaunch attach {record.name}")
+        lines.append(f"To download the results: gpulaunch attach {record.name}")
         if not (controller.host or may_upload(record)):
             lines.append("Until then, the controller's disk bills.")
     return _Event(ended, "end", record.state, "\n".join(lines))

@@ -63,7 +63,7 @@ class OutputEvacuator:
             # Unless the machine got to list its outputs, it may have had none.
             verb = "is" if folder in self._ctx.record.incomplete else "may be"
             self._ctx.journal.warn(
-                f"{folder} {verb} incomplete: its machine went before all outputs could be fetched"
+                f"{folder} {verb} incomplete: its machine went before all outputs were downloaded"
             )
         elif skipped := each.work.result():
             self._ctx.journal.warn(

@@ -90,13 +90,13 @@ class Finisher:
         self._ctx.record.note_unreached([index for index in silent if index not in stopped])
         if stopped:
             return (
-                f"Results are on the disks of {machines_text(stopped)}, now stopped. Fetch them "
+                f"Results are on the disks of {machines_text(stopped)}, now stopped. Download them "
                 f"with `gpulaunch attach {name}`; past a limit, first run "
                 f"`gpulaunch extend {name} --time 15m` (or --cost)."
             )
         return (
             f"Its processes may still be running on {machines_text(silent)}. "
-            f"Once that is back, `gpulaunch cancel {name}` ends them and fetches the results."
+            f"Once that is back, `gpulaunch cancel {name}` ends them and downloads the results."
         )
 
     def clean(self, conns: Sequence[Connection]) -> None:

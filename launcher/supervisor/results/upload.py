@@ -40,7 +40,9 @@ class ResultUploader:
             if has_succeeded:
                 self._store.mark_finished(conns[0])
         except (GpulaunchError, OSError) as error:
-            self._ctx.journal.warn(f"the checkpoint is fetched, since it cannot be stored: {error}")
+            self._ctx.journal.warn(
+                f"the checkpoint is downloaded, since it cannot be stored: {error}"
+            )
             return False
         self._saved = found.files if found else []
         self._is_committed = bool(found and found.manifest["commit"])

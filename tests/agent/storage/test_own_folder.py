@@ -42,7 +42,7 @@ def test_packed_files_come_back_from_a_store_that_has_failed_for_a_while(cli, s3
     drill.wait(lambda: STORE in drill.record.copies and not drill.record.risks)
     drill.preempt(0, "--no-notice")
     assert "has 100 1 77 resumed\n" in cli("attach", "job").stdout
-    assert "Fetching the checkpoint from s3://" in drill.said
+    assert "Downloading the checkpoint from s3://" in drill.said
 
 
 @pytest.mark.usefixtures("disks")

@@ -106,7 +106,7 @@ def test_imagenet_loses_all_machines_and_resumes_from_the_bucket(cli, cloud, s3,
 
     assert run.returncode == 0, output + errors
     assert len(first) == 2 and len(cloud.instances) == 4 and not cloud.living()
-    assert f"Fetching the checkpoint from {scheme}://bucket/runs/imagenet/" in errors
+    assert f"Downloading the checkpoint from {scheme}://bucket/runs/imagenet/" in errors
     assert errors.count("Staged the data") >= 2 and "data/sz/32" in output
     assert re.search(r"[Rr]esum\w+ ", output), output
     results = project / "gpulaunch-runs/imagenet/1"

@@ -108,7 +108,7 @@ def test_a_damaged_run_hides_no_job_and_down_asks_about_its_results(cli, home, h
     assert [job["name"] for job in json.loads(ls.stdout)] == ["exp", "other"]
     assert str(path) in ls.stderr
     assert "gpulaunch down exp" in cli("cancel", "exp", status=3).stderr
-    assert "results that no run collected" in cli("down", "exp", status=2).stderr
+    assert "results that no run downloaded" in cli("down", "exp", status=2).stderr
     cli("down", "exp", "--yes")
     assert [job["name"] for job in cli.json("ls")] == ["other"]
     shutil.rmtree(home / "runs")
