@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from containers.conftest import control_group, engines, registry  # noqa: F401
 from controller.away import Away
 from diagnosis.test_doctor import SMI
 from records import samples
@@ -31,9 +32,12 @@ from gpulaunch.cluster import machines
 from gpulaunch.common.checkpoints.blob_files import new_id
 from gpulaunch.common.checkpoints.generations import BlobStore
 from gpulaunch.common.run_folder import RunFolder
+from gpulaunch.runs import cancelling
 from gpulaunch.runs.record import latest_run
+from gpulaunch.sweeps.record import latest_sweep
 from gpulaunch_training.imagenet import shards
 from support import Cli, eventually, find, tool, write
+from testbed.containers import ADDRESS
 from testbed.storage import S3
 from testbed.webhook import Webhook
 
@@ -301,3 +305,31 @@ def test_a_release_marker(far_away):
         zip(("region", "name", "tags"), service.mark_released.call_args.args, strict=True)
     )
     write(TARGET / "released/marker.json", json.dumps(marker, indent=2) + "\n")
+
+
+def test_a_container(cli, bed, engines, registry):  # noqa: F811
+    registry.push("train:1")
+    [host] = engines.boot(1)
+    cli("up", "boxed", "--hosts", bed.hosts_file(), "--container", f"{ADDRESS}/train:1")
+    [state] = find(host.home, "container/state")
+    write(TARGET / "container/state", state.read_text())
+
+
+def test_the_tags_of_a_sweeps_job(keep, cli, aws):
+    where = ("--cloud", "aws", "--instance-type", aws.small, "--detach")
+    cli("sweep", "--name", "tried", "--grid", "how=wait", *where, *COUNT, "{how}")
+    [instance] = eventually(aws.living)
+    made = {"token": latest_sweep("tried").token, "tags": instance.tags}
+    write(TARGET / "sweep/tags.json", json.dumps(made, indent=2) + "\n")
+    cli("down", "tried", "--yes")
+
+
+def test_empty_files(lay_out):
+    """Those that `cancel` and `connect` add to the folder of an earlier sample's run."""
+    lay_out(samples.SECOND / "going")
+    record = latest_run("going")
+    before = set(record.files.folder.iterdir())
+    cancelling.ask(record, now=False)
+    record.files.connected.touch()
+    for path in set(record.files.folder.iterdir()) - before:
+        write(TARGET / "empty-files" / path.name, path.read_text())

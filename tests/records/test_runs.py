@@ -4,12 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-from records.samples import FIRST, SECOND
+from records.samples import FIRST, ROOT, SECOND
 
 from gpulaunch.cluster import machines
 from gpulaunch.common.checkpoints import generations
 from gpulaunch.common.file_tree import FILE, Entry
-from gpulaunch.runs import limits, planning
+from gpulaunch.runs import cancelling, limits, planning
 from gpulaunch.runs.record import latest_run
 from gpulaunch.supervisor.checkpoints.ownership import RestoredFiles
 from support import eventually, write
@@ -97,3 +97,13 @@ def test_a_machines_generation_is_laid_out(tmp_path):
         held.materialize(saved, str(tmp_path / str(saved.machine)), share=False)
     counts = [(tmp_path / machine / "count").read_text() for machine in "01"]
     assert counts == ["1 of machine 0", "1 of machine 1"]
+
+
+def test_a_request_to_cancel_is_understood(lay_out):
+    lay_out(SECOND / "going")
+    record = latest_run("going")
+    assert not cancelling.asked_at(record)
+    marks = ROOT / "8-container-and-marks/empty-files"
+    shutil.copytree(marks, record.files.folder, dirs_exist_ok=True)
+    assert cancelling.asked_at(record) and cancelling.may_save(record)
+    assert record.files.connected.exists()

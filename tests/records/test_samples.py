@@ -44,5 +44,6 @@ def test_the_present_version_has_samples():
 
 
 def test_no_sample_has_a_private_key_or_a_path_of_its_maker():
-    marks = (b"PRIVATE KEY", b"/tmp/", b"pytest-of", b".venv", b"site-packages")
-    assert not [path for path in FILES if any(mark in path.read_bytes() for mark in marks)]
+    # /tmp/gpulaunch-python is the same in every container.
+    marks = re.compile(rb'PRIVATE KEY|/tmp/(?!gpulaunch-python")|pytest-of|\.venv|site-packages')
+    assert not [path for path in FILES if marks.search(path.read_bytes())]
