@@ -61,7 +61,7 @@ class OwnerRoles:
         if exists := self._look_up(name):
             return Finding(subject, True, name)
         text = f"runs are supervised from this computer, as {self._absence(name, exists)}"
-        return Finding(subject, None if exists is None else True, text)
+        return Finding(subject, True, text)
 
     def prove(self, rental: Rental, count: int, instance: str = "") -> None:
         """Raise CloudError unless our keys may rent such machines, and release the `instance`.

@@ -128,7 +128,7 @@ def test_a_user_who_may_not_make_or_see_roles_is_sent_to_an_administrator(cli, c
         cloud.fail(action, "denied", None)
     assert "--print" in cli("init", "--yes", status=3).stderr
     ok, text = finding(cli, cloud)
-    assert ok is None and "--print" in text
+    assert ok is True and "--print" in text
     assert registry.roles(cloud.name).controller_role(Rental()) is None
 
 
