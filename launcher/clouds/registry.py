@@ -54,6 +54,13 @@ def account(name: str) -> "Account":
     return Account(service(name))
 
 
+def account_of(cloud: Cloud) -> "Account":
+    """Return the account behind a cloud that rents machines, sharing that cloud's `service`."""
+    from .account import Account
+
+    return Account(cast("RentedCloud", cloud).service)
+
+
 def roles(name: str) -> "OwnerRoles":
     """Return the user's roles at one of the clouds in `ACCOUNTS`."""
     from .roles import OwnerRoles
@@ -232,7 +239,10 @@ def rented(name: str) -> "RentedCloud":
 
 
 def service(name: str) -> "Service":
-    """Return a cloud's own API. Only this package and `compat` may use it."""
+    """Return a cloud's own API. Only this package and `compat` may use it.
+
+    Each opens an SDK session of its own, which takes 25 MB on AWS. So never make one per machine.
+    """
     if name == "aws":
         from .aws.service import AwsService
 

@@ -15,7 +15,7 @@ def attach(conn: Connection, rental: Rental, observer: Observer) -> None:
     job = registry.rented_job(conn.cloud.name, machine.job)
     if not job or not job.rental:
         return
-    volumes = registry.account(job.cloud).volumes_in(machine.region, job.owner)
+    volumes = registry.account_of(conn.cloud).volumes_in(machine.region, job.owner)
     disks = rental.volumes or job.rental.volumes
     is_shared = rental.shared_fs or job.rental.shared_fs
     has_data, has_shared = conn.agent.are_mounted([DATA_MOUNT, SHARED_MOUNT])

@@ -23,14 +23,16 @@ def keep_up(ctx: RunContext, conns: Callable[[], Sequence[Connection]]) -> None:
     """Write a replica when a successor would need it, and now and then as a sign of life."""
     record, tagged = ctx.record, set[str]()
     written: dict[Connection, tuple[object, float]] = {}
+    cloud = ctx.cloud
+    controllers = registry.controllers(cloud.name) if cloud.capabilities.provisions else None
 
     def bring_up_to_date(conn: Connection) -> None:
         last, at = written.get(conn, (None, 0))
         if last != version or time.monotonic() > at + silence_seconds():
             replicas.write(record, others, conn)
             written[conn] = (version, time.monotonic())
-        if ctx.cloud.capabilities.provisions and conn.machine.id not in tagged:
-            registry.controllers(ctx.cloud.name).tag_login(conn.machine)
+        if controllers and conn.machine.id not in tagged:
+            controllers.tag_login(conn.machine)
             tagged.add(conn.machine.id)
 
     while not ctx.policy.is_over:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import gpulaunch
+from gpulaunch.clouds.aws import profiles
 from support import eventually
 
 pytestmark = pytest.mark.usefixtures("disks")
@@ -107,3 +109,19 @@ def test_a_checkpoint_on_this_computer_is_not_passed_over(cli, aws, project):
     shared = ("--cloud", "aws", "--shared-fs", "--resume", "--yes")
     assert "resumes only from the shared" in cli(*how, *shared, *script, 2, 10, status=2).stderr
     assert not aws.called(aws.LAUNCH)
+
+
+def test_more_machines_open_no_more_sdk_sessions(aws, monkeypatch):
+    opened, open_session = [], profiles.open_session
+    monkeypatch.setattr(
+        profiles, "open_session", lambda *args: opened.append(args) or open_session(*args)
+    )
+    aws.allow_nfs()
+
+    def sessions(count):
+        opened.clear()
+        options = {"cloud": "aws", "instance_type": aws.small, "shared_fs": True}
+        gpulaunch.make_job(f"job-{count}", num_tasks=count, **options)
+        return len(opened)
+
+    assert sessions(1) >= sessions(3) > 0
