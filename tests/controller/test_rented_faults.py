@@ -1,11 +1,13 @@
 """Controllers of rented jobs that wait for capacity, restart, are lost, or cannot rent."""
 
+import json
+
 import pytest
 from controller.away import Away
 
 from gpulaunch.runs.controller.location import Controller
 from supervisor.drill import Drill, on
-from support import write
+from support import find, write
 
 pytestmark = pytest.mark.full
 
@@ -16,6 +18,15 @@ def controller_of(cloud, drill):
 
 def workers(cloud):
     return [instance for instance in cloud.living() if instance.type == cloud.small]
+
+
+def replicated_state(worker):
+    """The run's state in the records that its controller has put on this machine."""
+    for path in find(worker.host.home, "records"):
+        for name, text in json.loads(path.read_text())["texts"].items():
+            if name.endswith("run.json"):
+                return json.loads(text)["state"]
+    return None
 
 
 def test_it_waits_for_capacity_outlasts_a_reboot_and_is_replaced(cli, cloud, monkeypatch):
@@ -42,6 +53,8 @@ def test_it_waits_for_capacity_outlasts_a_reboot_and_is_replaced(cli, cloud, mon
         away.training(1)
         [worker] = workers(cloud)
         away.wait(lambda: "gpulaunch-login" in worker.tags)
+        # A successor that finds the workers only starting starts them again.
+        away.wait(lambda: replicated_state(worker) == "running")
         cloud.terminate(boss)
 
     terminal = cli.start("attach", "job")

@@ -26,7 +26,10 @@ LOOP = """
     print("starts at", count, "with", files)
     if os.environ["RANK"] == "0":
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(str(count + 1))
+        path.touch()
+        with path.open("r+") as file:  # Not emptied first, as rank 1 may share the folder.
+            file.write(str(count + 1))
+            file.truncate()
     print("saved")
     ends = [gate] if "--never-stop" in sys.argv else [gate, os.environ["GPULAUNCH_STOP_FILE"]]
     while not any(map(os.path.exists, ends)):

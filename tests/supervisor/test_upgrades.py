@@ -28,9 +28,14 @@ def upgrade(folder):
             path.write_text("raise SystemExit('another release')\n")
 
 
+def uninstall(folder):
+    """As pip does it: moved aside first, so that nothing writes bytecode into it meanwhile."""
+    shutil.rmtree(folder.rename(folder.with_name("uninstalled")))
+
+
 @pytest.mark.default_cloud("aliyun")
 @pytest.mark.sample("upgrade")
-@pytest.mark.parametrize("change", [upgrade, shutil.rmtree])
+@pytest.mark.parametrize("change", [upgrade, uninstall])
 def test_a_run_keeps_the_code_that_it_began_with(cli, cloud, home, installed, change):
     starter = Drill(Cli([sys.executable, "-m", "gpulaunch"]))
     starter.start(*on(cloud), "--machines", 1, env={"PYTHONPATH": str(installed)})

@@ -14,9 +14,14 @@ def test_losing_machine_0_with_and_without_notice_changes_no_bit(cli, quick):
     cli("run", "--name", "calm", *command)
 
     run = cli.start("run", "--name", "upset", *command)
-    for epoch, options in [(2, []), (16, ["--no-notice"])]:
-        next(line for line in run.stdout if f"epoch {epoch}/30" in line)
+
+    def preempt_after(text, *options):
+        next(line for line in run.stdout if text in line)
         cli("preempt", "upset", "--machine", 0, "--yes", *options)
+
+    preempt_after("epoch 2/30", "--notice", "5s")  # Too short to train through.
+    next(line for line in run.stdout if "resuming from" in line)
+    preempt_after("epoch 16/30", "--no-notice")
     errors = run.communicate()[1]
     assert run.returncode == 0, errors
 
