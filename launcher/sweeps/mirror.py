@@ -64,16 +64,10 @@ class SweepMirror:
 
     def collect(self, journal: SweepJournal, show: Show | None) -> None:
         """Fetch the results, and only then release the controller. Safe to repeat."""
-        name = self._sweep.name
-        try:
-            with self._connected() as conn:
-                self._fetch_outputs(conn, show)
-                self._fetch_records(conn, journal)
-                results.write(journal)
-                self._await_notifications(conn)
-        except (GpulaunchError, OSError) as error:
-            problem = f"the results of {name} are still on its controller: {error}"
-            raise MachineError(problem, f"To try again: gpulaunch attach {name}") from None
+        name, files = self._sweep.name, self._sweep.files
+        self.controller = Controller.load(files) or self.controller
+        if not self.controller.is_fetched:
+            self._fetch_all(journal, show)
         if (
             journal.ending
             and journal.ending.kept
@@ -84,6 +78,7 @@ class SweepMirror:
                 f"To release all: gpulaunch down {name}"
             )
         else:
+            self.controller = self.controller.save(files, is_fetched=True)
             self.release()
 
     def fetch_outputs(self, show: Show | None) -> None:
@@ -151,6 +146,18 @@ class SweepMirror:
         assert self._conn
         with suppress(OSError):  # Its disk may be full.
             self._conn.agent.write(str(self._theirs.visited))
+
+    def _fetch_all(self, journal: SweepJournal, show: Show | None) -> None:
+        name = self._sweep.name
+        try:
+            with self._connected() as conn:
+                self._fetch_outputs(conn, show)
+                self._fetch_records(conn, journal)
+                results.write(journal)
+                self._await_notifications(conn)
+        except (GpulaunchError, OSError) as error:
+            problem = f"the results of {name} are still on its controller: {error}"
+            raise MachineError(problem, f"To try again: gpulaunch attach {name}") from None
 
     def _fetch_outputs(self, conn: Connection, show: Show | None) -> None:
         source = self.controller.paths.output

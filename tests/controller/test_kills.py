@@ -3,6 +3,7 @@
 import shlex
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from controller.away import Away
@@ -221,7 +222,8 @@ def test_a_kill_of_the_controller_during_the_end(cloud, cli, drill, steps, step)
     check_the_end(cloud, drill)
 
 
-@pytest.mark.full
+@pytest.mark.long
+@pytest.mark.sample("released_controller")
 @pytest.mark.parametrize("step", ["waking", "releasing_controller", "released_controller"])
 def test_a_kill_of_the_client_that_fetches(cloud, cli, drill, steps, step):
     boss, _ = hand_over(cli, cloud)
@@ -235,3 +237,23 @@ def test_a_kill_of_the_client_that_fetches(cloud, cli, drill, steps, step):
     steps.close()
 
     check_the_end(cloud, drill)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("step", ["releasing_controller", "released_controller"])
+def test_a_kill_of_the_client_that_fetches_a_sweep(cloud, cli, steps, step):
+    cloud.add_controller_role()
+    options = ("--name", "s", "--launcher", "none", "--detach", "--yes", *on(cloud))
+    cli("sweep", *options, "--grid", "n=7", "--", "sh", "-c", "echo {n} >number")
+    [boss] = controllers(cloud)
+    eventually(lambda: boss.state == "stopped", 300)
+    is_there = getattr(steps, step)()
+    terminal = cli.start("attach", "s")
+    eventually(is_there, 180)
+
+    terminal.kill()
+    steps.close()
+
+    [trial] = cli.json("attach", "s")["trials"]
+    assert [path.read_text() for path in Path(trial["output"]).rglob("number")] == ["7\n"]
+    assert cloud.leftovers() == [] and cli.json("ls") == []

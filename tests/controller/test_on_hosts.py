@@ -7,8 +7,9 @@ import shutil
 import pytest
 from controller.away import Away, boot_with_cron, flag, give_cron, hand_over
 
-from gpulaunch.runs.controller import login_key, replicas
+from gpulaunch.runs.controller import login_key, replicas, results
 from gpulaunch.runs.controller.location import Controller
+from gpulaunch.runs.controller.mirror import Mirror
 from supervisor import lockstep
 from supervisor.drill import Drill
 from support import eventually, write
@@ -246,3 +247,30 @@ def test_a_failure_is_told_with_this_computers_paths(bed, drill, cli):
     assert f"log: {drill.record.output}/{log}" in cli("why", "job").stdout
     assert f"log: {drill.record.output}/{log}" in cli("attach", "job", status=1).stderr
     assert "results" not in cli("ls").stderr
+
+
+@pytest.mark.full
+def test_a_client_that_is_interrupted_once_it_has_cleared_the_controller(
+    bed, drill, cli, monkeypatch
+):
+    worker, boss = bed.boot(2)
+    give_cron(boss)
+    before = boss.files()
+    away = hand_over(drill, [worker], boss)
+    away.training()
+    flag([worker], "finish")
+    away.wait(lambda: away.record.is_over)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(login_key, "revoke", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        results.collect(Mirror.of(drill.record.files))
+    assert not away.folder.exists()
+
+    done = cli("attach", "job", "--json")
+    result = json.loads(done.stdout)["result"]
+    assert result["weights"] == lockstep.undisturbed(result["steps"], 1)
+    assert "warning" not in done.stderr and cli.json("ls") == []
+    eventually(lambda: boss.files() == before)

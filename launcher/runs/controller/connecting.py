@@ -85,7 +85,11 @@ def adopt(found: Controller, output: Path | None, observer: Observer) -> Mirror:
             record = known
             if (before := Controller.load(files)) and before.id == controller.id:
                 controller = replace(
-                    before, host=found.host, stage=HANDED_OVER, machine=found.machine
+                    before,
+                    host=found.host,
+                    stage=HANDED_OVER,
+                    machine=found.machine,
+                    is_fetched=False,
                 )
         controller.save(files)  # First, so that no command takes the run for an unsupervised one.
         records.write_record(files.record, record)

@@ -87,6 +87,9 @@ class Mirror:
         Raises ControllerStopped unless it `may_start`, and ControllerGone once that is recorded.
         From one that has left the run in its store, all results come too, and that is no error.
         """
+        if self.is_fetched:
+            self.record = self._files.load()
+            return
         try:
             self._connect(may_start)
             with self._locked() as is_mirror:
@@ -103,6 +106,12 @@ class Mirror:
         except MachineError:
             self.close()
             raise
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether all results are here, so that it only remains to release the controller."""
+        stored = Controller.load(self._files)
+        return bool(stored and stored.id == self.controller.id and stored.is_fetched)
 
     @property
     def conn(self) -> Connection:

@@ -34,7 +34,8 @@ def collect(mirror: Mirror, show: Show | None = None) -> None:
                 mirror.update(logs=True, may_start=True)
             if not in_charge(record.files):  # Another process here has done it.
                 return
-            _fetch(mirror, show)
+            if not mirror.is_fetched:
+                _fetch(mirror, show)
         if lacks_keys(record):
             mirror.observer.say(
                 "The controller stays, as this computer has no keys to the machines. "
@@ -43,7 +44,9 @@ def collect(mirror: Mirror, show: Show | None = None) -> None:
             return
         problem = f"the results are in {record.output}, but the controller was not released"
         with _explained(problem, f"down {name}"):
-            _await_notifications(mirror)
+            if not mirror.is_fetched:
+                _await_notifications(mirror)
+                mirror.controller = mirror.controller.save(record.files, is_fetched=True)
             release(mirror)
 
 
