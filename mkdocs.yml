@@ -55,6 +55,7 @@ nav:
       - commands.md
       - limits.md
       - performance.md
+      - tested.md
   - Development:
       - contributing.md
       - architecture.md

@@ -1,4 +1,13 @@
-"""The commit file, by which each machine tells its agent that a checkpoint is whole."""
+"""The commit file, by which each machine tells its agent that a checkpoint is whole.
+
+One worker on each machine replaces it atomically, once all have saved. It is JSON:
+
+    version        1
+    id             the same on all machines
+    sequence       grows, across attempts too
+    files          this machine's, relative to the directory
+    save_seconds   how long the save took
+"""
 
 from __future__ import annotations
 

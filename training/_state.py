@@ -1,4 +1,12 @@
-"""All that a script needs to go on where it stopped."""
+"""All that a script needs to go on where it stopped.
+
+It is stored as `checkpoint-ID/state.pt`:
+
+    version   1
+    objects   the state dicts by name, without DDP's or torch.compile's outer prefix
+    values    the other items
+    random    a list by rank
+"""
 
 from __future__ import annotations
 

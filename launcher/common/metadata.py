@@ -1,4 +1,8 @@
-"""Asking a cloud's metadata service, from the machine, for a spot notice or a role's keys."""
+"""Asking a cloud's metadata service, from the machine, for a spot notice or a role's keys.
+
+Each rented machine asks once a second. GPULAUNCH_METADATA_ENDPOINT on the machine overrides the
+address, and AWS's own variables for it are obeyed.
+"""
 
 from __future__ import annotations
 

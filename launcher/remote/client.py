@@ -3,6 +3,11 @@
 To add one, write its handler in a module of `agent/`, and declare it here under the same name, with
 the same parameters after the first. Describe it here only. A method has no body: its decorator
 sends the call. A test holds the two sides to each other.
+
+A handler's first parameter is the agent's folder, and it must be safe to repeat. If it returns a
+dict, declare a TypedDict in `common/protocol/`. Work that must outlive a dropped connection, such
+as a transfer, is a `@_long_operation`. The launcher sends its own agent, so an operation can change
+from one release to the next.
 """
 
 # mypy: disable-error-code="empty-body"

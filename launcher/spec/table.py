@@ -2,6 +2,10 @@
 
 A row gives a setting its field, its key in job files and the config, its flag, and its entries in
 the JSON Schema and docs/reference.md. `settings.TABLE` has all of them by name.
+
+Its arguments are its default, its kind of value, and its heading in --help. Under OWN, only a
+command that asks for the flag by name gets it. A new kind of value needs an entry in `kinds.py`,
+and its form in scripts/schema.py.
 """
 
 from dataclasses import MISSING, field, fields

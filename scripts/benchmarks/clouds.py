@@ -1,4 +1,8 @@
-"""From booted machines to running commands on the simulated AWS, beside plain OpenSSH."""
+"""From booted machines to running commands on the simulated AWS, beside plain OpenSSH.
+
+Every sshd starts at the same moment. The time includes the first login, the new host key and the
+agent's start.
+"""
 
 import os
 import statistics

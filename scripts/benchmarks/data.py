@@ -1,4 +1,8 @@
-"""Staging beside bare rclone, and training beside an upload, on a test host and an S3 server."""
+"""Staging beside bare rclone, and training beside an upload, on a test host and an S3 server.
+
+rclone has the same tuning. Staging lists the bucket once more than it does, to check the paths and
+the free space first, and to tell later whether the data has changed.
+"""
 
 import os
 import re

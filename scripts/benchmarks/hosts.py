@@ -1,4 +1,8 @@
-"""Commands and sync on test hosts, beside plain OpenSSH and rsync."""
+"""Commands and sync on test hosts, beside plain OpenSSH and rsync.
+
+The peers run one process a host, all at once. The tree is 2,000 files of 25 kB of random bytes. The
+cold sync is a single run; the others are medians of at least 7 alternating rounds.
+"""
 
 import os
 import sys

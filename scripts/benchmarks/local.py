@@ -1,4 +1,9 @@
-"""Start-up times, and what a local run costs over the same torchrun commands typed by hand."""
+"""Start-up times, and what a local run costs over the same torchrun commands typed by hand.
+
+The start-up times are medians of 15 alternating rounds, and the run of 7. With --data, --arch,
+--schedule or trainer options, `imagenet` also starts the trainer once to check them, which this
+leaves out.
+"""
 
 import sys
 from pathlib import Path

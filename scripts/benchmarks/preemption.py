@@ -1,4 +1,8 @@
-"""For how long a preemption with a notice stops training, beside a cold torchrun start."""
+"""For how long a preemption with a notice stops training, beside a cold torchrun start.
+
+A plain DDP script trains on 2 local machines, with a 12 MB checkpoint and a set-up of 15 s. Each
+machine in turn gets a notice of 2 minutes. The stall is the run's longest gap between two steps.
+"""
 
 import os
 import statistics

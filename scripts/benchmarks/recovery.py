@@ -1,4 +1,9 @@
-"""From a machine's loss to training again, beside a new machine's boot and a cold start."""
+"""From a machine's loss to training again, beside a new machine's boot and a cold start.
+
+Losses are timed on 2 local machines, with torchrun and a 20 MB checkpoint. That leaves out the wait
+for a silent machine, since their cloud says at once that one is gone. Notices and silence are timed
+once each, on 8 test hosts.
+"""
 
 import os
 import signal

@@ -1,4 +1,8 @@
-"""What a rented controller costs on the simulated AWS: time to the first step, and memory."""
+"""What a rented controller costs on the simulated AWS: time to the first step, and memory.
+
+The time is taken with 2 machines. The memory is the sum of the peaks of gpulaunch's processes on
+the controller, after it has replaced one of 64 machines.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Whether time and memory grow faster than the work: more hosts, and more files."""
+"""Whether time and memory grow faster than the work: more hosts, and more files.
+
+Each step runs once at two sizes. The memory of a run is the terminal's and the supervisor's peaks
+together, without the ssh processes. A single step may be a quarter over the target. All hosts share
+this computer's cores, so the time is the work of all of them added up.
+"""
 
 import os
 import shutil

@@ -1,5 +1,6 @@
 """The README, CONTRIBUTING.md and docs/, as a Markdown reader sees them."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -52,3 +53,8 @@ def anchors(page):
     titles = (tokens[at + 1] for at, token in enumerate(tokens) if token.type == "heading_open")
     words = ("".join(child.content for child in title.children).lower() for title in titles)
     return {re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in words}
+
+
+def policy(name):
+    """One of the permission policies that the manual links to."""
+    return json.loads((ROOT / f"docs/policies/{name}.json").read_text())

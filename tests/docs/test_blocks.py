@@ -1,6 +1,5 @@
 """Every block of the manual is run, or checked, as the words after its opening fence say."""
 
-import json
 import re
 import subprocess
 import warnings
@@ -22,7 +21,6 @@ KINDS = {
     "yaml config": "a config",
     "yaml schedule": "an ImageNet schedule",
     "text hosts": "a hosts file",
-    "json": "a cloud's permission policy",
     "text output": "what a command prints, or a drawing",
 }
 # It spares four imports of torch. The real examples are run under --full.
@@ -134,10 +132,3 @@ def test_schedules_plan(reader, cli, block):
 def test_hosts_files_are_read(project, block):
     lines = [line for line in block.text.splitlines() if line and not line.startswith("#")]
     assert len(hosts.read(write("hosts.txt", block.text))) == len(lines)
-
-
-@each("json")
-def test_policies_are_well_formed(block):
-    """The simulated clouds' tests also run jobs under them."""
-    for statement in json.loads(block.text)["Statement"]:
-        assert statement["Effect"] == "Allow" and statement["Action"] and statement["Resource"]

@@ -94,3 +94,11 @@ def test_the_source_files_that_the_architecture_names_exist():
     files = [name.split()[-1] for name in named]
     assert len(files) > 40
     assert not [name for name in files if not any(s.endswith(f"/{name}") for s in sources)]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/policies/*")), ids=lambda path: path.name)
+def test_policies_are_linked_and_well_formed(path):
+    """The simulated clouds' tests also run jobs under them."""
+    assert f"policies/{path.name}" in {link for page in PAGES for link in manual.links(page)}
+    for statement in manual.policy(path.stem)["Statement"]:
+        assert statement["Effect"] == "Allow" and statement["Action"] and statement["Resource"]

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from records.formats import FORMATS
 from records.samples import ROOT
 
 from gpulaunch import records
@@ -18,15 +19,11 @@ NO_RECORDS = {
 }
 
 
-def test_each_row_of_the_table_of_formats_has_a_sample():
-    page = (REPOSITORY / "docs/architecture.md").read_text()
-    table = re.findall(
-        r"^\| .*", page.partition("## Stored formats")[2].partition("\n## ")[0], re.M
-    )
-    assert table[0].endswith("| Sample |") and table[1:]
-    for row in table[1:]:
-        patterns = re.findall("`(.*?)`", row.split("|")[-2])
-        assert patterns and all(any(ROOT.glob(f"**/{pattern}")) for pattern in patterns), row
+def test_each_format_has_its_samples():
+    formats = [(what, names) for place in FORMATS.values() for what, names in place.items()]
+    assert formats
+    for what, patterns in formats:
+        assert patterns and all(any(ROOT.glob(f"**/{pattern}")) for pattern in patterns), what
 
 
 def test_each_json_file_that_the_code_names_has_a_sample():

@@ -1,4 +1,8 @@
-"""What spares the suite's processes the same start-up work, while they run the same code."""
+"""What spares the suite's processes the same start-up work, while they run the same code.
+
+Commands are forked from a process that has done their imports (`forking.py`). So no module of the
+launcher may read the environment as it is imported.
+"""
 
 import shutil
 from pathlib import Path

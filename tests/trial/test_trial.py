@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import manual
 from gpulaunch import state_dir
 from gpulaunch.common.state_files import is_held
 from support import eventually, write
@@ -41,8 +42,7 @@ def allow_only_the_first_policy(cloud):
     if cloud.name == "aws":
         cloud.policy = json.loads((ROOT / "tests/clouds/aws/first_policy.json").read_text())
         return
-    page = (ROOT / "docs/alibaba.md").read_text()
-    policy = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
+    policy = manual.policy("aliyun")
     actions = {name for part in policy["Statement"] for name in part["Action"]}
     cloud.access.allowed = actions - {"quotas:ListProductQuotas", "ecs:GetInstanceConsoleOutput"}
 

@@ -1,4 +1,13 @@
-"""Which worker handles which pictures, and in what batches. Pure arithmetic."""
+"""Which worker handles which pictures, and in what batches. Pure arithmetic.
+
+The global batch is the same at any worker count, so rates are never rescaled. Workers split it as
+evenly as they can, and accumulate gradients over passes of at most the schedule's batch for one
+worker. Batch-norm sees one pass at a time, and uses rank 0's running statistics for a pass of one
+picture. Every picture weighs the same, so an epoch's short last batch takes a smaller step.
+
+In validation each picture counts once, with the same crop at any worker count. Rectangular
+validation sorts the pictures by shape, and gives each batch a crop of its mean shape.
+"""
 
 from __future__ import annotations
 

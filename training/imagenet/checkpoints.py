@@ -1,4 +1,16 @@
-"""What a checkpoint holds, and how it reaches every worker from the leader's disk."""
+"""What a checkpoint holds, and how it reaches every worker from the leader's disk.
+
+Besides the fields of `Progress`, it has:
+
+    version      1
+    arch         the model's name
+    classes      the class names, in label order
+    state_dict   the weights, with no `module.` prefix
+    optimizer    {"momentum": {name: tensor}}; not in model_best.pt
+    scaler       the state of fp16's loss scale; not in model_best.pt
+
+The best epoch is that with the best top-5, and then top-1.
+"""
 
 from __future__ import annotations
 

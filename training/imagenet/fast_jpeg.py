@@ -2,6 +2,9 @@
 
 The pixels are decoded by libjpeg-turbo, as in Pillow. The gain is from torch's vectorised resize,
 and from not decoding the rows below the crop.
+
+It is used on x86 only. A crop is decoded at the smallest scale that serves, so its pixels differ
+slightly from Pillow's. Validation, other formats and damaged files always use Pillow.
 """
 
 from __future__ import annotations

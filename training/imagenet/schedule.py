@@ -1,4 +1,16 @@
-"""The schedule: which pictures, batch and learning rate each epoch uses."""
+"""The schedule: which pictures, batch and learning rate each epoch uses.
+
+--phases is a list in imagenet18's form, as JSON or a Python literal. An entry with `bs` is a data
+phase, and one with `lr` a rate phase.
+
+    ep               the first epoch, from 0; for a rate, also [first, end]
+    sz, bs           the crop's side, and the batch of one worker
+    trndir, valdir   a suffix on DATA, such as -sz/160; valdir defaults to trndir
+    keep_dl          keep all of the previous data phase except bs
+    lr               a rate, or [from, to] for a ramp over the epochs
+
+min_scale, flip, rect_val and epoch_step are as in a schedule file (docs/schedules.md).
+"""
 
 from __future__ import annotations
 

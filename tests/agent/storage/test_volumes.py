@@ -1,10 +1,12 @@
 """Data disks from a snapshot, on each cloud."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from docs import manual
 from gpulaunch.clouds import registry
 from gpulaunch.clouds.account import Recipe
 from support import eventually
@@ -109,11 +111,11 @@ def test_a_replacement_gets_the_disk_of_the_machine_that_was_lost(cli, aws, disk
 
 def test_the_documented_policies_name_every_call():
     root = Path(__file__).parents[3]
-    for cloud, page in {"aws": "aws", "aliyun": "alibaba"}.items():
+    for cloud in ("aws", "aliyun"):
         source = (root / f"launcher/clouds/{cloud}/volumes.py").read_text()
         source = re.sub(r'_efs\(\s*"', '"elasticfilesystem:', source)
         calls = set(re.findall(r'"((?:ec2|ecs|nas|elasticfilesystem):\w+)"', source))
-        policies = "".join((root / f"docs/{name}.md").read_text() for name in ("data", page))
+        policies = json.dumps([manual.policy(cloud), manual.policy(f"{cloud}-disks")])
         assert len(calls) > 10 and not [call for call in calls if f'"{call}"' not in policies]
 
 

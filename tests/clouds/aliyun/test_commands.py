@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from docs import manual
 from gpulaunch.clouds import aliyun as package
 from support import eventually, write
 from testbed.aliyun import access
 from testbed.cloud import schema_errors
 
-PAGE = Path(__file__).parents[3] / "docs/alibaba.md"
 # The policy that the first release documented. Users have it, so all else must stay optional.
 FIRST_POLICY = {
     *("ecs:DescribeAccountAttributes", "ecs:DescribeAvailableResource", "ecs:DescribeImages"),
@@ -37,7 +37,7 @@ def release_in(instance):
 
 
 def policy():
-    document = json.loads(re.search(r"```json\n(.*?)```", PAGE.read_text(), re.DOTALL)[1])
+    document = manual.policy("aliyun")
     return {action for statement in document["Statement"] for action in statement["Action"]}
 
 

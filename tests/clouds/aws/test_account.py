@@ -1,6 +1,5 @@
 """The user's own images, network and permissions on AWS."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +7,12 @@ from pathlib import Path
 import pytest
 
 import gpulaunch
+from docs import manual
 from gpulaunch.clouds import aws as product
 from gpulaunch.clouds import registry
 from support import eventually, write
 from testbed.aws import SimulatedAws
 from testbed.cloud import Image
-
-DOCS = Path(__file__).parents[3] / "docs"
 
 
 def up(cli, *options, **keywords):
@@ -26,7 +24,7 @@ def changes(aws):
 
 
 def least_policy():
-    return json.loads(re.search(r"```json\n(.*?)```", (DOCS / "aws.md").read_text(), re.S)[1])
+    return manual.policy("aws")
 
 
 @pytest.mark.full

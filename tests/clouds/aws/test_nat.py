@@ -1,13 +1,11 @@
 """A private subnet with a NAT gateway, for more machines than the account has elastic addresses."""
 
-import json
 import os
-import re
 import signal
-from pathlib import Path
 
 import pytest
 
+from docs import manual
 from gpulaunch.clouds import registry
 from gpulaunch.clouds.aws import nat
 from gpulaunch.clouds.base import Request
@@ -15,7 +13,6 @@ from gpulaunch.spec.rental import Rental
 from support import eventually, write
 from testbed.cloud.policies import listed
 
-DOCS = Path(__file__).parents[3] / "docs"
 # With a VPN as the way in, the network can be tested with no controller.
 OWN_WAY = ("--cloud", "aws", "--nat-gateway", "--private-ip", "--yes")
 STEPS = [
@@ -126,8 +123,7 @@ def test_what_cannot_work_is_refused_before_anything_is_made(cli, aws):
 
 
 def test_the_life_of_a_gateway_under_the_documented_policy(cli, aws, vpn, elsewhere):
-    blocks = re.findall(r"```json\n(.*?)```", (DOCS / "aws.md").read_text(), re.S)
-    least, more = (json.loads(block)["Statement"] for block in blocks[:2])
+    least, more = (manual.policy(name)["Statement"] for name in ("aws", "aws-nat-gateway"))
     aws.policy = {"Statement": [*least, *more]}
     cli("up", "exp", *OWN_WAY, "--tag", "team=vision", "--max-cost", 100)
     for part in one_network(aws):
