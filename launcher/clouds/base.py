@@ -89,7 +89,8 @@ class RentedJob:
     account: str
     owner: str
     regions: Sequence[str]  # Where it may have something.
-    rental: Rental | None  # What it was made with. None if its keys are not on this client.
+    # What it was made with. None before its first request, or if its keys are not on this client.
+    rental: Rental | None
     has_machines: bool  # As last listed.
     bill: Bill
     limits: Limits

@@ -10,6 +10,7 @@ from controller.away import Away
 from controller.rented import RUN, SCRIPT, check_weights, controllers, finish, hand_over, workers
 
 from gpulaunch import state_dir
+from gpulaunch.clouds import registry
 from gpulaunch.clouds.rented import tags
 from gpulaunch.runs.controller.location import COPYING, Controller
 from supervisor.drill import Drill, on
@@ -41,6 +42,19 @@ class Steps(ExitStack):
     def __init__(self, cloud, drill):
         super().__init__()
         self.cloud, self.drill = cloud, drill
+
+    def begun(self):
+        """The job has a ledger, and no machine has been asked for."""
+        reached, opened = threading.Event(), threading.Event()
+
+        def hook(call):
+            if (job := registry.rented_job(self.cloud.name, "job")) and not job.rental:
+                reached.set()
+                opened.wait()
+
+        self.cloud.before_call.append(hook)
+        self.callback(opened.set)
+        return reached.is_set
 
     def requesting(self):
         return self._hold(self._is_controllers_launch, is_carried_out=False)
@@ -154,11 +168,11 @@ HAND_OVER = ["booted", "installing", "proving", "copying", "starting", "started"
 
 
 @pytest.mark.long
-@pytest.mark.sample("client-starting")
+@pytest.mark.sample("client-begun", "client-starting")
 @pytest.mark.parametrize(
     ("victim", "step"),
     [
-        *(("client", step) for step in ["requesting", "requested", *HAND_OVER]),
+        *(("client", step) for step in ["begun", "requesting", "requested", *HAND_OVER]),
         *((victim, step) for victim in ("controller", "instance") for step in HAND_OVER),
     ],
 )
@@ -193,6 +207,20 @@ def test_a_kill_during_the_hand_over(cloud, cli, drill, steps, victim, step):
     assert terminal.returncode == 0, said
     check_the_end(cloud, drill)
     assert max(most) == 1
+
+
+@pytest.mark.full
+def test_a_run_that_was_killed_before_its_first_request_can_be_cancelled(cloud, cli, drill, steps):
+    cloud.add_controller_role()
+    is_there = steps.begun()
+    terminal = cli.start(*RUN, *on(cloud), *SCRIPT)
+    eventually(is_there, 180)
+    terminal.kill()
+    drill.kill_supervisor()
+    steps.close()
+
+    assert cli.json("cancel", "job")["state"] == "cancelled"
+    assert cloud.leftovers() == [] and cli.json("ls") == []
 
 
 @pytest.mark.long

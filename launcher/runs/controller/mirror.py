@@ -52,7 +52,10 @@ def in_charge(files: RunFiles) -> Controller | None:
 def lacks_keys(record: RunRecord) -> bool:
     """Return whether the run's job is rented, and the keys to it are not on this computer."""
     job = registry.rented_job(record.spec.cloud, record.name)
-    return bool(job and not job.rental)
+    if not job or job.rental:
+        return False
+    # A job that this computer has begun also has no rental, until its first request.
+    return record.files.connected.exists() or job.has_machines or bool(job.bill.spans)
 
 
 def is_own(record: RunRecord) -> bool:
