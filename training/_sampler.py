@@ -16,6 +16,9 @@ class ResumableSampler:
 
     Loaders read ahead, so iterating moves nothing: call `advance` for each batch that is trained,
     and `next_epoch` after the last. All workers get the same number of batches, none empty.
+
+    For a bit-identical resume, give the DataLoader a `generator` of its own, and no random
+    augmentation in its processes.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""The start of a run in a container whose image is present, beside `docker run` with torchrun."""
+"""The start of a run in a container whose image is present, beside `docker run` with torchrun.
+
+It is timed on one test host, from the command to the script's first line. A container adds a
+question to the registry, and one `docker exec` each for the checks and the workers. A new container
+takes one more, which adds the login user.
+"""
 
 import os
 import subprocess

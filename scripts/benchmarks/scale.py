@@ -3,6 +3,9 @@
 Each step runs once at two sizes. The memory of a run is the terminal's and the supervisor's peaks
 together, without the ssh processes. A single step may be a quarter over the target. All hosts share
 this computer's cores, so the time is the work of all of them added up.
+
+The hosts' files are in /dev/shm, since a shared disk would be what is measured: on one mounted with
+`discard`, deleting a file that has been written out is far slower, which only a long job pays.
 """
 
 import os

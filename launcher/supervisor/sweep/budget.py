@@ -1,6 +1,10 @@
 """A sweep's one --max-time and --max-cost, as limits that each job's machines can enforce alone.
 
 All jobs have the sweep's deadline, and an equal share of its money.
+
+A trial's limit allows only for what a rented controller had cost when the trial began. So the
+dispatcher cancels the trials once the total reaches the limit (`is_spent`). If it hangs, the jobs
+keep their limits, and the controller's further cost comes on top.
 """
 
 import time
