@@ -89,7 +89,7 @@ class RentedJob:
     account: str
     owner: str
     regions: Sequence[str]  # Where it may have something.
-    # What it was made with. None before its first request, or if its keys are not on this client.
+    # What it was made with. None if its keys are not on this client, or not made yet.
     rental: Rental | None
     has_machines: bool  # As last listed.
     bill: Bill

@@ -71,6 +71,8 @@ def submit(
         (plan.output / NO_SYNC_MARK).touch()
         record.files.folder.mkdir(parents=True, exist_ok=True)
         record.files.journal.touch()
+        for path in (record.files.controller, record.files.notify_urls):
+            path.unlink(missing_ok=True)  # Of a start that was killed.
         if spec.notify:
             save_json(str(record.files.notify_urls), spec.notify)
         if code:

@@ -66,8 +66,7 @@ class SweepMirror:
         """Fetch the results, and only then release the controller. Safe to repeat."""
         name, files = self._sweep.name, self._sweep.files
         self.controller = Controller.load(files) or self.controller
-        if not self.controller.is_fetched:
-            self._fetch_all(journal, show)
+        self._fetch_all(journal, show)
         if (
             journal.ending
             and journal.ending.kept
@@ -156,6 +155,8 @@ class SweepMirror:
                 results.write(journal)
                 self._await_notifications(conn)
         except (GpulaunchError, OSError) as error:
+            if isinstance(error, access.ControllerGone) and self.controller.is_fetched:
+                return  # An earlier command was killed as it released it.
             problem = f"the results of {name} are still on its controller: {error}"
             raise MachineError(problem, f"To try again: gpulaunch attach {name}") from None
 

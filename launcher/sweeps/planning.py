@@ -112,13 +112,14 @@ def start(planned: SweepPlan) -> SweepRecord:
         (first.output / NO_SYNC_MARK).touch()
         files.folder.mkdir(parents=True, exist_ok=True)
         files.journal.touch()
+        for path in (files.controller, files.notify_urls):
+            path.unlink(missing_ok=True)  # Of a start that was killed.
         if spec.notify:
             save_json(str(files.notify_urls), spec.notify)
         Snapshot(sweep).take(first.selection)
         if first.checkout and first.checkout.is_dirty:
             secrets = [*(os.environ[name] for name in spec.secret), *spec.notify]
             provenance.write_patch(first.checkout, secrets, first.output / "changes.patch")
-        files.controller.unlink(missing_ok=True)  # Of a start that was killed.
         if first.controller.has_controller and len(sweep.resumed) < len(sweep.parameters):
             Controller(sweep.name, spec.cloud, new_name(), first.controller.host).save(files)
         records.write_record(files.record, sweep)

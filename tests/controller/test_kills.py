@@ -1,17 +1,23 @@
 """SIGKILL at each step of the hand-over and of the end: no machine is leaked or doubled."""
 
 import shlex
+import shutil
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from controller.away import Away
 from controller.rented import RUN, SCRIPT, check_weights, controllers, finish, hand_over, workers
+from controller.test_from_anywhere import Computer
 
 from gpulaunch import state_dir
 from gpulaunch.clouds import registry
+from gpulaunch.clouds.base import Observer, Request
 from gpulaunch.clouds.rented import tags
+from gpulaunch.clouds.rented.access import Keys
+from gpulaunch.clouds.rented.ledger import Ledger
 from gpulaunch.runs.controller.location import COPYING, Controller
 from supervisor.drill import Drill, on
 from support import eventually, write
@@ -44,11 +50,11 @@ class Steps(ExitStack):
         self.cloud, self.drill = cloud, drill
 
     def begun(self):
-        """The job has a ledger, and no machine has been asked for."""
+        """The job has a new ledger, and no machine has been asked for since."""
         reached, opened = threading.Event(), threading.Event()
 
         def hook(call):
-            if (job := registry.rented_job(self.cloud.name, "job")) and not job.rental:
+            if (job := Ledger.load(self.cloud.name, "job")) and not (job.pending or job.seen):
                 reached.set()
                 opened.wait()
 
@@ -223,6 +229,83 @@ def test_a_run_that_was_killed_before_its_first_request_can_be_cancelled(cloud, 
     assert cloud.leftovers() == [] and cli.json("ls") == []
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("ledger", ["first", "second"])
+def test_a_client_that_is_killed_as_it_makes_the_keys_still_owns_the_job(
+    cloud, cli, drill, steps, monkeypatch, ledger
+):
+    """A job gets a second ledger when its first machines go as they boot."""
+    cloud.add_controller_role()
+    is_there = steps.begun()
+    terminal = cli.start(*RUN, *on(cloud), *SCRIPT)
+    eventually(is_there, 180)
+    terminal.kill()
+    drill.kill_supervisor()
+    steps.close()
+    job = Ledger.load(cloud.name, "job")
+    if ledger == "second":
+        with job.edit():
+            job.bill.open(["i-gone"], 1.0, drill.record.started)
+            job.bill.close(["i-gone"], drill.record.started + 1)
+    else:
+        shutil.rmtree(job.folder)
+
+    client, request = registry.get(cloud.name), Request(1, rental=drill.record.spec.rental)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Keys, "secrets", Mock(side_effect=SystemExit))
+        patch.setattr(client, "_give_up", Mock())  # A kill cleans nothing up.
+        client.create("job", job.job_id, request, Observer())
+
+    assert cli.json("cancel", "job")["state"] == "cancelled"
+    assert cloud.leftovers() == [] and cli.json("ls") == []
+
+
+@pytest.mark.full
+def test_a_controller_that_stops_before_it_accepts_takes_over_when_it_is_started(
+    cloud, cli, drill, steps
+):
+    cloud.add_controller_role()
+    is_there = steps.starting()
+    terminal = cli.start(*RUN, *on(cloud), *SCRIPT)
+    eventually(lambda: drill.record and is_there(), 180)
+    terminal.kill()
+    drill.kill_supervisor()
+    [boss] = controllers(cloud)
+    cloud.stop(boss)  # As its own deadline does.
+    cloud.settle([boss])
+    steps.close()
+
+    cli.start("attach", "job")
+
+    eventually(lambda: boss.state == "running", 180)
+    Away(boss.host).training()
+    finish(cloud)
+    check_the_end(cloud, drill)
+
+
+@pytest.mark.full
+def test_a_run_that_ended_before_the_client_knew_of_the_hand_over_is_not_trained_again(
+    cloud, cli, drill, steps, bed
+):
+    cloud.add_controller_role()
+    other = Computer(cli, bed, "other", has_own_key=True)
+    is_there = steps.started()
+    terminal = cli.start(*RUN, *on(cloud), "--team-keys", other.public_key, *SCRIPT)
+    eventually(lambda: drill.record and is_there(), 180)
+    terminal.kill()
+    drill.kill_supervisor()
+    steps.close()
+    Away(controllers(cloud)[0].host).training()
+    other("connect", "job", "--cloud", cloud.name, "--region", cloud.region)
+    finish(cloud)
+    assert other.json("attach", "job")["state"] == "succeeded"
+    drill.record.files.controller.touch()  # However slow this test is, it was a moment ago.
+
+    assert "not known here how it ended" in cli("attach", "job", status=3).stderr
+
+    assert len(cloud.instances) == 2 and cloud.leftovers() == []
+
+
 @pytest.mark.long
 @pytest.mark.sample("released_workers")
 @pytest.mark.parametrize(
@@ -268,6 +351,21 @@ def test_a_kill_of_the_client_that_fetches(cloud, cli, drill, steps, step):
 
 
 @pytest.mark.full
+def test_results_that_are_deleted_after_a_kill_are_fetched_again(cloud, cli, drill, steps):
+    hand_over(cli, cloud)
+    finish(cloud)
+    is_there = steps.releasing_controller()
+    terminal = cli.start("attach", "job")
+    eventually(is_there, 180)
+    terminal.kill()
+    steps.close()
+
+    shutil.rmtree(drill.record.output)
+
+    check_the_end(cloud, drill)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("step", ["releasing_controller", "released_controller"])
 def test_a_kill_of_the_client_that_fetches_a_sweep(cloud, cli, steps, step):
     cloud.add_controller_role()
@@ -281,6 +379,9 @@ def test_a_kill_of_the_client_that_fetches_a_sweep(cloud, cli, steps, step):
 
     terminal.kill()
     steps.close()
+    if step == "releasing_controller":  # It still has them.
+        [fetched] = Path("gpulaunch-runs").rglob("number")
+        fetched.unlink()
 
     [trial] = cli.json("attach", "s")["trials"]
     assert [path.read_text() for path in Path(trial["output"]).rglob("number")] == ["7\n"]

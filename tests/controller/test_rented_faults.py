@@ -29,6 +29,22 @@ def replicated_state(worker):
     return None
 
 
+def test_it_takes_over_a_wait_for_a_type_that_is_listed_as_sold_out(cli, aliyun):
+    """No request is sent for such a type."""
+    aliyun.add_controller_role()
+    aliyun.shows_shortages = True
+    aliyun.no_capacity(type=aliyun.small)
+
+    drill = Drill(cli).start(*on(aliyun), "--wait-for-capacity", "20m", script=("--every", 10))
+
+    assert Controller.load(drill.record.files).is_in_charge, drill.said
+    with aliyun.client_cut_off():
+        aliyun.restore_capacity(type=aliyun.small)
+        Away(controller_of(aliyun, drill).host).training()
+    drill.finish()  # It logs in to the machine with this computer's key.
+    assert aliyun.leftovers() == []
+
+
 def test_it_waits_for_capacity_outlasts_a_reboot_and_is_replaced(cli, cloud, monkeypatch):
     monkeypatch.setenv("GPULAUNCH_NETWORK_TIMEOUT", "8")
     cloud.add_controller_role()

@@ -139,25 +139,26 @@ class RentedCloud:
         nat.check(service, request)
         found = self._candidates(rental, count)
         _asked.clear()
-        bill, regions = Bill(job, job_id, self.name), []
+        bill, regions, template = Bill(job, job_id, self.name), [], None
         if ledger := self.ledger(job):  # Its machines are gone, but it may have left something.
             # A client that has handed the wait over shares this job's keys. It would delete its
             # own if it saw the job end.
             is_same = ledger.job_id == job_id
             cleanup.close(service, ledger, observer.say, keep_ledger=is_same)
             if is_same:
-                bill, regions = ledger.bill, ledger.regions
+                bill, regions, template = ledger.bill, ledger.regions, ledger.template
         for region in dict.fromkeys(offer.region for offer in found.offers):
             named = service.instances(region, {tags.OWNER: found.owner, tags.JOB: job})
             if any(instance.state != GONE for instance in named):
                 raise boot.name_taken(service, job, region)
-        ledger = Ledger(self.name, job, job_id, found.owner, bill, found.account, regions)
+        ledger = Ledger(self.name, job, job_id, found.owner, bill, found.account, regions, template)
         ledger.max_cost = rental.max_cost
         ledger.idle_timeout = rental.idle_timeout
         ledger.save()
         controller_links.set_handed_over(self.name, job, False)
         controller_links.join(service, ledger, rental, {offer.region for offer in found.offers})
         try:
+            self._make_keys(ledger, found)
             again = partial(requirements.candidates, service, rental, count)
             Renting(service, ledger, observer).rent(range(count), rental, found, again)
             boot.refuse_twin(service, ledger, ledger.regions[-1])
@@ -272,6 +273,17 @@ class RentedCloud:
             found = requirements.candidates(self.service, rental, count)
             _asked[key] = (time.monotonic() + _FRESH_SECONDS, found)
         return _asked[key][1]
+
+    def _make_keys(self, ledger: Ledger, found: Candidates) -> None:
+        """Give a new job its keys, and the template that says that they are here.
+
+        A wait for capacity is handed to a controller with both, though no request may be sent.
+        """
+        first = found.offers[0]
+        access.Keys(ledger.folder).secrets(self.service.key_kind)
+        with ledger.edit():
+            ledger.template = found.template(first)
+            ledger.regions = ledger.regions or [first.region]
 
     def _give_up(self, ledger: Ledger, observer: Observer) -> None:
         """The error that led here matters more than one about leftovers that cost nothing."""

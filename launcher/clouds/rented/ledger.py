@@ -71,7 +71,7 @@ class Ledger:
     bill: Bill
     account: str = ""
     regions: list[str] = field(default_factory=list)
-    # None before the first request, or if the job was found by its tags alone.
+    # None until its keys are made, or if the job was found by its tags alone.
     template: MachineTemplate | None = field(default=None, metadata=records.stored_as("build"))
     pending: Pending | None = None
     seen: dict[str, Instance] = field(default_factory=dict)  # The living, as last listed.

@@ -96,6 +96,8 @@ def release(
             if _claim(controller, conn) in (controller.id, None):  # Else another run has it now.
                 controller = _as_it_knows(controller, conn, files)
                 at_boot.remove(controller, conn)
+                # These go first, so that a host that is half cleared counts as gone.
+                conn.agent.remove([_own_record(controller, files), controller.paths.claim])
                 conn.agent.wipe()
         UnlistedHosts().ssh(conn.machine).hang_up()
     left = login_key.revoke(controller, controller.authorized, warn)
@@ -108,9 +110,13 @@ def _claim(controller: Controller, conn: Connection) -> str | None:
     return None
 
 
+def _own_record(controller: Controller, files: SupervisedFiles) -> str:
+    return f"{controller.paths.run(int(files.folder.name))}/{files.controller.name}"
+
+
 def _as_it_knows(controller: Controller, conn: Connection, files: SupervisedFiles) -> Controller:
     """Leave out the hosts from which the controller has taken its key itself."""
-    path = f"{controller.paths.run(int(files.folder.name))}/{files.controller.name}"
+    path = _own_record(controller, files)
     with suppress(FileNotFoundError, ValueError, KeyError):
         return replace(controller, authorized=json.loads(conn.agent.read(path))["authorized"])
     return controller

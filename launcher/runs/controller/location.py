@@ -33,8 +33,7 @@ class Controller:
     stage: str = PREPARING
     machine: Machine | None = None  # Known once it accepts logins.
     authorized: Sequence[str] = field(default_factory=list)  # The hosts that may have its key.
-    # The client has all results and has begun to release it, so it may be gone or half cleared.
-    is_fetched: bool = False
+    is_fetched: bool = False  # The client got all results, so nothing is lost if it is gone.
 
     @classmethod
     def load(cls, files: SupervisedFiles) -> "Controller | None":

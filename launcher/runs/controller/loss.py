@@ -25,7 +25,7 @@ def note_gone(record: RunRecord, controller: Controller) -> RunRecord:
     Another computer may have fetched it and released the controller. A supervisor that took over
     then would rent machines, and train it all again.
     """
-    if not record.is_over and not _is_on_machines(record):
+    if not record.is_over and not is_on_machines(record):
         if fetched := _fetched_copy(record):
             record = fetched
             record.note_released(_release_leftovers(record))
@@ -69,7 +69,7 @@ def give_up(record: RunRecord, controller: Controller, error: MachineError) -> s
                 controllers.stop(machine)
         fate = f"It has been stopped, and its disk bills until: gpulaunch down {name}"
     flag = f"--controller {controller.host}" if controller.host else f"--cloud {controller.cloud}"
-    if not _is_on_machines(record):
+    if not is_on_machines(record):
         _end_unknown(record, f"{controller.label} does not answer, and no machine has the run")
     take_back(record, controller)
     return (
@@ -118,7 +118,7 @@ def _fetched_copy(record: RunRecord) -> RunRecord | None:
     return None
 
 
-def _is_on_machines(record: RunRecord) -> bool:
+def is_on_machines(record: RunRecord) -> bool:
     """Return False only if no machine can have the run. A host outlasts it, so it is asked."""
 
     def may_have_it(conn: Connection) -> bool:

@@ -54,7 +54,7 @@ def lacks_keys(record: RunRecord) -> bool:
     job = registry.rented_job(record.spec.cloud, record.name)
     if not job or job.rental:
         return False
-    # A job that this computer has begun also has no rental, until its first request.
+    # A job that this computer has begun also has no rental, for as long as making keys takes.
     return record.files.connected.exists() or job.has_machines or bool(job.bill.spans)
 
 
@@ -89,10 +89,8 @@ class Mirror:
         The logs come too if `logs` is set or the run is over, so a run that is over here is whole.
         Raises ControllerStopped unless it `may_start`, and ControllerGone once that is recorded.
         From one that has left the run in its store, all results come too, and that is no error.
+        Nor is it one if this computer had fetched them, and begun to release it.
         """
-        if self.is_fetched:
-            self.record = self._files.load()
-            return
         try:
             self._connect(may_start)
             with self._locked() as is_mirror:
@@ -101,7 +99,7 @@ class Mirror:
         except ControllerGone as error:
             self.close()
             with self._locked() as is_mirror:
-                if is_mirror and self._fetch_from_store():
+                if is_mirror and (self._is_fetched() or self._fetch_from_store()):
                     return
                 if is_mirror:
                     self.record = loss.note_gone(self._files.load(), self.controller)
@@ -111,10 +109,9 @@ class Mirror:
             raise
 
     @property
-    def is_fetched(self) -> bool:
-        """Whether all results are here, so that it only remains to release the controller."""
-        stored = Controller.load(self._files)
-        return bool(stored and stored.id == self.controller.id and stored.is_fetched)
+    def has_answered(self) -> bool:
+        """Whether the last update found the controller."""
+        return bool(self._conn)
 
     @property
     def conn(self) -> Connection:
@@ -123,7 +120,9 @@ class Mirror:
         return self._conn
 
     def start_supervisor(self) -> None:
-        access.run(self.conn, self.controller.paths.start)
+        """Start the supervisor there. One that stopped during the hand-over has yet to accept."""
+        why = [] if self._files.connected.exists() else ["accept"]
+        access.run(self.conn, self.controller.paths.start, *why)
 
     def argv(self, *arguments: str) -> list[str]:
         """Return the command line with which the controller runs `gpulaunch ARGUMENTS`."""
@@ -156,6 +155,10 @@ class Mirror:
         if self._conn:
             self._conn.close()
         self._conn = None
+
+    def _is_fetched(self) -> bool:
+        stored = Controller.load(self._files)
+        return bool(stored and stored.is_fetched)
 
     def _fetch_from_store(self) -> bool:
         """Return whether a controller that is gone has left the run there, and it is now here."""

@@ -34,7 +34,7 @@ def collect(mirror: Mirror, show: Show | None = None) -> None:
                 mirror.update(logs=True, may_start=True)
             if not in_charge(record.files):  # Another process here has done it.
                 return
-            if not mirror.is_fetched:
+            if mirror.has_answered:
                 _fetch(mirror, show)
         if lacks_keys(record):
             mirror.observer.say(
@@ -44,9 +44,10 @@ def collect(mirror: Mirror, show: Show | None = None) -> None:
             return
         problem = f"the results are in {record.output}, but the controller was not released"
         with _explained(problem, f"down {name}"):
-            if not mirror.is_fetched:
+            if mirror.has_answered:
                 _await_notifications(mirror)
                 mirror.controller = mirror.controller.save(record.files, is_fetched=True)
+            loss.remove_inputs(record.files)  # After the release, no command would come back to it.
             release(mirror)
 
 

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from ... import state_dir
 from ...common.threads import in_background
 from ...errors import GpulaunchError
-from ...runs.controller import access
+from ...runs.controller import access, loss
 from ...runs.controller.location import COPYING, HANDED_OVER, RISK, STARTING, Controller
 from ...runs.journal import Journal
 from ...runs.record import RunRecord
@@ -54,17 +54,9 @@ def _start(record: RunRecord, controller: Controller) -> None:
     """Start the supervisor there. Raises only if the controller is sure not to act."""
     while True:
         try:
-            with closing(access.connect(controller)) as conn:
-                if not access.is_claimed(controller, conn):
-                    raise access.ControllerGone(f"{controller.label} has lost the run's files")
-                access.run(conn, controller.paths.start, "accept")
+            if (gone := _ask_to_accept(controller)) and _can_go_on(record):
+                break
             return
-        except access.ControllerStopped:
-            return  # It has stopped itself, so it has taken the run to its end.
-        except access.ControllerGone:
-            if time.time() > record.files.controller.stat().st_mtime + _FRESH_SECONDS:
-                return  # It may have done much meanwhile, and counts as lost after it took over.
-            raise
         except (GpulaunchError, OSError) as error:
             # Not in the journal, which has to stay as the controller got it.
             with suppress(OSError):
@@ -74,3 +66,26 @@ def _start(record: RunRecord, controller: Controller) -> None:
                     "It is asked again. Keep this computer on.",
                 )
         time.sleep(_RETRY_SECONDS)
+    raise gone
+
+
+def _ask_to_accept(controller: Controller) -> access.ControllerGone | None:
+    """Return the error if it is gone. One that has stopped is asked when a command starts it."""
+    try:
+        with suppress(access.ControllerStopped), closing(access.connect(controller)) as conn:
+            if not access.is_claimed(controller, conn):
+                raise access.ControllerGone(f"{controller.label} has lost the run's files")
+            access.run(conn, controller.paths.start, "accept")
+    except access.ControllerGone as error:
+        return error
+    return None
+
+
+def _can_go_on(record: RunRecord) -> bool:
+    """Return whether a controller that is gone has left the run as this computer knows it.
+
+    Otherwise it counts as lost after it took over: it may have taken the run to its end, and a
+    supervisor here would rent machines and train it all again.
+    """
+    is_fresh = time.time() < record.files.controller.stat().st_mtime + _FRESH_SECONDS
+    return is_fresh and loss.is_on_machines(record)
