@@ -83,7 +83,9 @@ def goodput_text(paid: Receipt) -> str:
     """Return the goodput and where the rest went, largest first. Empty if nothing is known."""
     if paid.goodput is None:
         return ""
-    rest = sorted(paid.overhead.items(), key=lambda item: -item[1])
+    # A receipt's own row of that name has start-up too, and so another figure.
+    shares = {"waiting" if name == OTHER else name: share for name, share in paid.overhead.items()}
+    rest = sorted(shares.items(), key=lambda item: -item[1])
     listed = ", ".join(f"{name} {share:.1%}" for name, share in rest if share >= 0.0005)
     return f"{paid.goodput:.1%}" + (f" ({listed})" if listed else "")
 

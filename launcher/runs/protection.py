@@ -115,5 +115,13 @@ def _why_unprotected(record: RunRecord, newest: Checkpoint | None) -> tuple[str,
         return only, "Launch with --checkpoint-store, or with --backup-limit above its size."
     if not record.newest_generation:
         remedy = "The script has to save in $GPULAUNCH_CHECKPOINT_DIR."
-        return "no whole save has been seen yet", remedy
-    return "no whole copy of a save is known to be left", "The script's next save is copied again."
+        if record.spec.auto_resume:
+            remedy = (
+                "Trainer and Lightning scripts are saved at a notice, and every 5 minutes. "
+                "Others have to save in $GPULAUNCH_CHECKPOINT_DIR."
+            )
+        return "no save has finished yet", remedy
+    return (
+        "no complete save is known to be left",
+        "The script's next save is copied again.",
+    )

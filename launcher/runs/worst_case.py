@@ -55,12 +55,12 @@ def _billing(spec: RunSpec, rental: Rental) -> list[str]:
         wait = duration_text(spec.recovery_timeout or Rules.recovery_timeout)
         found.append(f"After a loss, the others bill for up to {wait} until a replacement comes.")
     if not _has_lasting_place(spec):
-        unless = ""
+        anyway = ""
         if large_results.has_default_limit(spec):
-            unless = "are downloaded if that costs less than their machine's wait, and otherwise "
+            anyway = " They are downloaded anyway if that costs less than keeping the machines."
         found.append(
             f"Files in the working folder beyond {size_text(spec.collect_limit)} (--collect-limit) "
-            f"{unless}stay on the machines, which are then not released."
+            f"stay on the machines, which are then not released.{anyway}"
         )
     return found
 

@@ -34,7 +34,7 @@ def test_the_question_and_the_dry_run_tell_the_same_worst_case(cli, aws):
     for line in (*plan["worst_case"], *plan["warnings"]):
         assert line in asked and line in shown
     assert DELETED in asked and "While this computer is off" in asked
-    assert "costs less than their machine's wait" in asked and not aws.instances
+    assert "costs less than keeping the machines" in asked and not aws.instances
     assert billing.HOLD_SECONDS == watchdog.HOLD_SECONDS
 
 

@@ -39,7 +39,8 @@ def protected(drill, condition=lambda checkpoint: True):
 def test_the_protected_checkpoint_is_shown_and_is_where_training_restarts(drill):
     drill.start("--machines", 2, "--backup-limit", "5kB", script=("--padding", 3000)).training()
     assert not shown(drill)["is_protected"]
-    assert "UNPROTECTED  no whole save has been seen yet" in drill.cli("status", "job").stdout
+    said = drill.cli("status", "job").stdout
+    assert "UNPROTECTED  no save has finished yet" in said and "Lightning scripts are" in said
     assert "running, unprotected" in drill.cli("ls").stdout
 
     drill.save()

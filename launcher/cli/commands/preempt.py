@@ -61,7 +61,7 @@ def rehearse(
         mirror.command("preempt", name, *flags)
     else:
         preempt(record, conn, seconds)
-    text = f"Took {label}. Watch the run recover with: gpulaunch attach {name}"
+    text = f"Preempted {label}. Watch the run recover with: gpulaunch attach {name}"
     console.report(as_json, {"name": name, "machine": machine, "notice": seconds}, text)
 
 

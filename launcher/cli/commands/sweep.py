@@ -103,4 +103,6 @@ def _show_dry_run(planned: SweepPlan, notes: list[str], as_json: bool) -> None:
         about = {"name": record.name, "jobs": record.jobs, "output": record.output}
         console.as_json({**about, "trials": trials, "plan": planned.first.as_json()})
     else:
-        console.result(f"{plan_text(planned.first, notes)}\n{views.planned_text(record)}")
+        heading = f"# Dry run of the sweep {record.name}. Below is the plan of its first trial."
+        plan = plan_text(planned.first, notes)
+        console.result(f"{heading}\n{plan}\n{views.planned_text(record)}")

@@ -97,7 +97,8 @@ def dry_run(
     request = Request(rental=order.rental, has_controller=has_controller)
     if gateways and _may_choose(request) and order.count > 1 and gateways.needs_addresses(order):
         steps = [{**step, "when": _IF_TOO_FEW} for step in gateways.preview_requests(order)]
-        return steps, [f"The machines go in {_PARTS}, {_IF_TOO_FEW}."]
+        note = f"With too few elastic addresses, a run with a controller is offered {_PARTS}."
+        return steps, [note]
     return [], []
 
 

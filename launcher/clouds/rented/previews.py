@@ -119,7 +119,7 @@ def _prepaid(service: Service, template: MachineTemplate, offer: Offer, count: i
         left = rental.max_time
         lines.append(f"Before that, they are stopped after {duration_text(left)}.")
     if rental.idle_timeout:
-        lines.append(f"They are stopped after {duration_text(rental.idle_timeout)} of idleness.")
+        lines.append(f"Idle machines are stopped after {duration_text(rental.idle_timeout)}.")
     return lines + _key_warning(service, time.time() + left)
 
 
@@ -181,7 +181,7 @@ def _limits(service: Service, rental: Rental, rate: float | None, currency: str)
         last = fate if service.power_off_ends_billing else "released, with their disks,"
         lines = [f"The machines are {last} after {', or '.join(ends)}."]
     if rental.idle_timeout:
-        lines.append(f"They are {fate} after {duration_text(rental.idle_timeout)} of idleness.")
+        lines.append(f"Idle machines are {fate} after {duration_text(rental.idle_timeout)}.")
     if not service.power_off_ends_billing:
         need = "The idle limit, and a deadline under 33 min, need"
         lines.append(ClientLine(f"{need} this computer awake.", f"{need} the controller."))
@@ -223,9 +223,9 @@ def _worst_case(
     hold = min(HOLD_SECONDS, rental.max_time or math.inf)
     if rental.spot and idle and idle < hold:
         lines.append(
-            "A machine with the only copy of a run's checkpoint or outputs outlasts the idle "
-            f"limit: it waits up to {duration_text(hold)} to be downloaded, for {cost_of(1, hold)} "
-            f"each{', within that total' if rental.max_cost or rental.max_time else ''}."
+            "An idle machine with the only copy of a checkpoint or of outputs waits up to "
+            f"{duration_text(hold)} to be downloaded, for {cost_of(1, hold)} each."
+            + (" The worst case includes that." if rental.max_cost or rental.max_time else "")
         )
     if not rental.spot or rental.on_demand_fallback:
         lines.append("The disks of stopped machines bill until `gpulaunch down`.")
