@@ -62,7 +62,11 @@ def _store_rented(cloud: str, job: str, job_id: str, texts: Mapping[str, bytes])
         if theirs.job_id != job_id or (known and known.job_id != job_id):
             return
         # A template says that the keys are here, and can name a proxy command.
-        ledger = replace(theirs, cloud=cloud, job=job, template=known.template if known else None)
+        template = known.template if known else None
+        if template and (rented := theirs.template):  # After a wait, it may be of another offer.
+            image = replace(rented.image, user=template.image.user)
+            template = replace(template, image=image, type=rented.type, fabric=rented.fabric)
+        ledger = replace(theirs, cloud=cloud, job=job, template=template)
         ledger.bill = replace(ledger.bill, job=job, job_id=job_id)
         if ledger != known:
             ledger.save()

@@ -19,6 +19,7 @@ from gpulaunch.clouds.rented import tags
 from gpulaunch.clouds.rented.access import Keys
 from gpulaunch.clouds.rented.ledger import Ledger
 from gpulaunch.runs.controller.location import COPYING, Controller
+from gpulaunch.runs.handle import spawn_supervisor
 from supervisor.drill import Drill, on
 from support import eventually, write
 from testbed.cloud.host import LAPTOP
@@ -275,9 +276,10 @@ def test_a_controller_that_stops_before_it_accepts_takes_over_when_it_is_started
     cloud.settle([boss])
     steps.close()
 
-    cli.start("attach", "job")
+    spawn_supervisor(drill.record, is_first=False)  # As its parent does, with no terminal.
+    eventually(lambda: Controller.load(drill.record.files).is_in_charge)
+    cli("status", "job")
 
-    eventually(lambda: boss.state == "running", 180)
     Away(boss.host).training()
     finish(cloud)
     check_the_end(cloud, drill)

@@ -5,6 +5,7 @@ import json
 import pytest
 from controller.away import Away
 
+from gpulaunch.clouds.rented.ledger import Ledger
 from gpulaunch.runs.controller.location import Controller
 from supervisor.drill import Drill, on
 from support import find, write
@@ -33,14 +34,19 @@ def test_it_takes_over_a_wait_for_a_type_that_is_listed_as_sold_out(cli, aliyun)
     """No request is sent for such a type."""
     aliyun.add_controller_role()
     aliyun.shows_shortages = True
-    aliyun.no_capacity(type=aliyun.small)
+    for kind in (aliyun.small, aliyun.large):
+        aliyun.no_capacity(type=kind)
+    waiting = ("--instance-type", f"{aliyun.small},{aliyun.large}", "--wait-for-capacity", "20m")
 
-    drill = Drill(cli).start(*on(aliyun), "--wait-for-capacity", "20m", script=("--every", 10))
+    drill = Drill(cli).start(*on(aliyun), *waiting, script=("--every", 10))
 
     assert Controller.load(drill.record.files).is_in_charge, drill.said
     with aliyun.client_cut_off():
-        aliyun.restore_capacity(type=aliyun.small)
+        aliyun.restore_capacity(type=aliyun.large)
         Away(controller_of(aliyun, drill).host).training()
+    cli("status", "job")
+    # If this computer takes the run back, it rents more of what the controller has got.
+    assert Ledger.load("aliyun", "job").template.type.name == aliyun.large
     drill.finish()  # It logs in to the machine with this computer's key.
     assert aliyun.leftovers() == []
 

@@ -93,11 +93,13 @@ def release(
         registry.controllers(controller.cloud).close(controller.job, controller.id)
     elif controller.machine:
         with closing(connect(controller)) as conn:
-            if _claim(controller, conn) in (controller.id, None):  # Else another run has it now.
+            clearing = f"clearing {controller.id}"
+            if _claim(controller, conn) in (controller.id, clearing, None):  # Else it is another's.
                 controller = _as_it_knows(controller, conn, files)
                 at_boot.remove(controller, conn)
-                # These go first, so that a host that is half cleared counts as gone.
-                conn.agent.remove([_own_record(controller, files), controller.paths.claim])
+                # A host that is half cleared has to count as gone, and yet not as free.
+                conn.agent.write(controller.paths.claim, clearing.encode())
+                conn.agent.remove([_own_record(controller, files)])
                 conn.agent.wipe()
         UnlistedHosts().ssh(conn.machine).hang_up()
     left = login_key.revoke(controller, controller.authorized, warn)

@@ -120,9 +120,7 @@ class Mirror:
         return self._conn
 
     def start_supervisor(self) -> None:
-        """Start the supervisor there. One that stopped during the hand-over has yet to accept."""
-        why = [] if self._files.connected.exists() else ["accept"]
-        access.run(self.conn, self.controller.paths.start, *why)
+        access.run(self.conn, self.controller.paths.start)
 
     def argv(self, *arguments: str) -> list[str]:
         """Return the command line with which the controller runs `gpulaunch ARGUMENTS`."""
@@ -205,6 +203,11 @@ class Mirror:
         export = self._export(agent, with_logs)
         texts = _below(self._folder, self._texts)
         self._check_identity(agent, texts)
+        has_accepted = self._parse(texts, "controller.json", Controller).is_in_charge
+        if not (has_accepted or self._files.connected.exists()):  # It stopped in the hand-over.
+            access.run(self.conn, paths.start, "accept")
+            self._update(with_logs)
+            return
         theirs = made_local(self._parse(texts, "run.json", RunRecord), record)
         if not theirs.is_over:  # First, so that neither long logs nor a full disk hold it up.
             self._share_cancel(agent, texts)

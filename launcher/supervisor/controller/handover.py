@@ -11,7 +11,7 @@ from ... import state_dir
 from ...common.threads import in_background
 from ...errors import GpulaunchError
 from ...runs.controller import access, loss
-from ...runs.controller.location import COPYING, HANDED_OVER, RISK, STARTING, Controller
+from ...runs.controller.location import HANDED_OVER, RISK, STARTING, Controller
 from ...runs.journal import Journal
 from ...runs.record import RunRecord
 from ..context import show_awake
@@ -33,9 +33,10 @@ def finish(record: RunRecord) -> bool:
         return not controller.is_in_charge
     in_background(show_awake, record)
     try:
-        if controller.stage == COPYING:
+        may_have_begun = controller.stage == STARTING
+        if not may_have_begun:
             controller = _copy(record, controller)
-        _start(record, controller)
+        _start(record, controller, may_have_begun)
         record.clear_risk(RISK)  # To `take_back`, it would say that none ever took over.
     except (GpulaunchError, OSError) as error:
         give_up(record, Journal(record), str(error))
@@ -50,13 +51,22 @@ def _copy(record: RunRecord, controller: Controller) -> Controller:
         return controller.save(record.files, stage=STARTING)
 
 
-def _start(record: RunRecord, controller: Controller) -> None:
+def _start(record: RunRecord, controller: Controller, may_have_begun: bool) -> None:
     """Start the supervisor there. Raises only if the controller is sure not to act."""
     while True:
         try:
-            if (gone := _ask_to_accept(controller)) and _can_go_on(record):
-                break
+            with closing(access.connect(controller)) as conn:
+                if not access.is_claimed(controller, conn):
+                    raise access.ControllerGone(f"{controller.label} has lost the run's files")
+                may_have_begun = True
+                access.run(conn, controller.paths.start, "accept")
             return
+        except access.ControllerStopped:
+            return  # If it has not accepted the run, the command that starts it asks again.
+        except access.ControllerGone:
+            if may_have_begun and not _can_go_on(record):
+                return
+            raise
         except (GpulaunchError, OSError) as error:
             # Not in the journal, which has to stay as the controller got it.
             with suppress(OSError):
@@ -66,19 +76,6 @@ def _start(record: RunRecord, controller: Controller) -> None:
                     "It is asked again. Keep this computer on.",
                 )
         time.sleep(_RETRY_SECONDS)
-    raise gone
-
-
-def _ask_to_accept(controller: Controller) -> access.ControllerGone | None:
-    """Return the error if it is gone. One that has stopped is asked when a command starts it."""
-    try:
-        with suppress(access.ControllerStopped), closing(access.connect(controller)) as conn:
-            if not access.is_claimed(controller, conn):
-                raise access.ControllerGone(f"{controller.label} has lost the run's files")
-            access.run(conn, controller.paths.start, "accept")
-    except access.ControllerGone as error:
-        return error
-    return None
 
 
 def _can_go_on(record: RunRecord) -> bool:
@@ -88,4 +85,6 @@ def _can_go_on(record: RunRecord) -> bool:
     supervisor here would rent machines and train it all again.
     """
     is_fresh = time.time() < record.files.controller.stat().st_mtime + _FRESH_SECONDS
-    return is_fresh and loss.is_on_machines(record)
+    with suppress(GpulaunchError, OSError):  # The next command asks the cloud again.
+        return is_fresh and loss.is_on_machines(record)
+    return False
