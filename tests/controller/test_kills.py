@@ -163,6 +163,14 @@ def reboot(cloud, boss):
     cloud.settle([boss])
 
 
+def start_and_kill(cloud, drill, is_there, *options):
+    """Start a run, and kill the terminal and the supervisor once it is at a step."""
+    terminal = drill.cli.start(*RUN, *on(cloud), *options, *SCRIPT)
+    eventually(lambda: drill.record and is_there(), 180)
+    terminal.kill()
+    drill.kill_supervisor()
+
+
 def check_the_end(cloud, drill):
     run = drill.cli.json("attach", "job")
     assert (run["state"], run["attempts"], run["released"]) == ("succeeded", 1, True), drill.said
@@ -219,11 +227,7 @@ def test_a_kill_during_the_hand_over(cloud, cli, drill, steps, victim, step):
 @pytest.mark.full
 def test_a_run_that_was_killed_before_its_first_request_can_be_cancelled(cloud, cli, drill, steps):
     cloud.add_controller_role()
-    is_there = steps.begun()
-    terminal = cli.start(*RUN, *on(cloud), *SCRIPT)
-    eventually(is_there, 180)
-    terminal.kill()
-    drill.kill_supervisor()
+    start_and_kill(cloud, drill, steps.begun())
     steps.close()
 
     assert cli.json("cancel", "job")["state"] == "cancelled"
@@ -237,11 +241,7 @@ def test_a_client_that_is_killed_as_it_makes_the_keys_still_owns_the_job(
 ):
     """A job gets a second ledger when its first machines go as they boot."""
     cloud.add_controller_role()
-    is_there = steps.begun()
-    terminal = cli.start(*RUN, *on(cloud), *SCRIPT)
-    eventually(is_there, 180)
-    terminal.kill()
-    drill.kill_supervisor()
+    start_and_kill(cloud, drill, steps.begun())
     steps.close()
     job = Ledger.load(cloud.name, "job")
     if ledger == "second":
@@ -266,11 +266,7 @@ def test_a_controller_that_stops_before_it_accepts_takes_over_when_it_is_started
     cloud, cli, drill, steps
 ):
     cloud.add_controller_role()
-    is_there = steps.starting()
-    terminal = cli.start(*RUN, *on(cloud), *SCRIPT)
-    eventually(lambda: drill.record and is_there(), 180)
-    terminal.kill()
-    drill.kill_supervisor()
+    start_and_kill(cloud, drill, steps.starting())
     [boss] = controllers(cloud)
     cloud.stop(boss)  # As its own deadline does.
     cloud.settle([boss])
@@ -291,11 +287,7 @@ def test_a_run_that_ended_before_the_client_knew_of_the_hand_over_is_not_trained
 ):
     cloud.add_controller_role()
     other = Computer(cli, bed, "other", has_own_key=True)
-    is_there = steps.started()
-    terminal = cli.start(*RUN, *on(cloud), "--team-keys", other.public_key, *SCRIPT)
-    eventually(lambda: drill.record and is_there(), 180)
-    terminal.kill()
-    drill.kill_supervisor()
+    start_and_kill(cloud, drill, steps.started(), "--team-keys", other.public_key)
     steps.close()
     Away(controllers(cloud)[0].host).training()
     other("connect", "job", "--cloud", cloud.name, "--region", cloud.region)
