@@ -83,7 +83,8 @@ def test_it_keeps_its_disk_if_the_store_refuses(cloud, s3, cli, drill, monkeypat
         monkeypatch.setenv(name, value)
     _, boss, away = start(cli, cloud)
     finish(cloud)
-    eventually(lambda: away.record.collected, 180)
+    # Until the machines are gone, an upload that is under way can bring the bucket back.
+    eventually(lambda: away.record.is_over, 180)
     s3.delete_bucket()
     eventually(lambda: boss.state == "stopped" or not boss.living, 180)
     assert boss.state == "stopped" and "they cannot be stored" in away.said
