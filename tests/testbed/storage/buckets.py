@@ -1,6 +1,7 @@
 """SeaweedFS as S3 and OSS, on a port of the bed's bridge: hosts reach it past the laptop."""
 
 import json
+import shutil
 import socket
 import subprocess
 import time
@@ -12,6 +13,8 @@ _USERS = ("admin", "writer", "reader", "role")
 KEYS = {name: (f"{name}-id", f"{name}-secret-0123456789") for name in _USERS}
 
 _SIDE, _PORT, _MAC = "10.78.0.2", 8333, "02:02:00:00:00:01"
+# As it starts, SeaweedFS 4.18 now and then gives itself two ids, and exits with this.
+_START_RACE = "Split-brain detected"
 _IN_OWN_TMP = 'exec 3<"$1"; shift; mount --bind "$0" /tmp; cd /tmp; exec /proc/self/fd/3 "$@"'
 
 
@@ -156,7 +159,11 @@ class S3:
                 probe.settimeout(1)
                 if not probe.connect_ex((_SIDE, _PORT)):
                     break
-            is_hopeful = self._server.poll() is None and time.monotonic() < deadline
+            has_exited = self._server.poll() is not None
+            if has_exited and _START_RACE in (self._folder / "log").read_text():
+                shutil.rmtree(self._folder / "m9333")  # The master's state, with both ids.
+                self._server, has_exited = self._start(), False
+            is_hopeful = not has_exited and time.monotonic() < deadline
             assert is_hopeful, (self._folder / "log").read_text()[-3000:]
             time.sleep(0.05)
         self.client = boto3.client(
