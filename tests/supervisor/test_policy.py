@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from gpulaunch import records
 from gpulaunch.runs import policy_state
-from gpulaunch.runs.policy_state import PolicyState, Rules
+from gpulaunch.runs.policy_state import PREPARING, Member, PolicyState, Rules
 from gpulaunch.supervisor.policy import actions, events
-from gpulaunch.supervisor.policy.decide import decide
+from gpulaunch.supervisor.policy.decide import _prepared, decide
 
 CRASH = policy_state.Failure(1, "rank 0 failed")
 
@@ -387,3 +387,13 @@ def test_whatever_happens_node_ranks_are_whole_and_nothing_is_rented_after_a_can
         run.now += 61
         happen(outcomes(action)[0] if action else events.Tick())
     assert run.state.is_over if is_cancelled else run.state.is_training
+
+
+@pytest.mark.parametrize("order", [[(0, 1), (2,)], [(2,), (0, 1)]], ids=["last", "first"])
+def test_a_spare_is_announced_once_whenever_it_is_set_up(order):
+    state = PolicyState(Rules(min_machines=2, max_machines=2, spares=1))
+    state.members = {f"m{index}": Member(index, PREPARING) for index in range(3)}
+    said = [
+        action.text for indexes in order for action in _prepared(state, events.Prepared(indexes), 0)
+    ]
+    assert said == ["Ready to take over: machine 2."]

@@ -210,10 +210,12 @@ def _prepared(state: PolicyState, event: events.Prepared, now: float) -> Actions
     elif not failure:
         if not event.was_interrupted:
             state.failed_setups = 0
+        # One that is set up before the others is a spare only once they are too.
+        known = state.ready[state.rules.max_machines :]
         for key in keys:
             state.members[key].stage = NEW if event.was_interrupted else READY
         spares = state.ready[state.rules.max_machines :] if state.rules.spares else []
-        if new := [state.members[key].index for key in spares if key in keys]:
+        if new := [state.members[key].index for key in spares if key not in known]:
             yield Say(f"Ready to take over: {machines_text(new)}.")
 
 
