@@ -1,6 +1,6 @@
 """What a checkpoint holds, and how it reaches every worker from the leader's disk.
 
-Besides the fields of `Progress`, it has:
+Besides the fields of `Progress`, a checkpoint has:
 
     version      1
     arch         the model's name

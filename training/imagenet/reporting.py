@@ -1,7 +1,7 @@
 """The leader's outputs: progress lines, logs, TensorBoard events, the TSV and result.json.
 
-Their clock starts once the model is built and the pictures are listed. It includes validation and
-compilation, and goes on from the checkpoint's time after a resume.
+The times in them count from when the model is built and the pictures are listed. They include
+validation and compilation, and go on from the checkpoint's time after a resume.
 """
 
 from __future__ import annotations

@@ -89,7 +89,7 @@ class Mirror:
         The logs come too if `logs` is set or the run is over, so a run that is over here is whole.
         Raises ControllerStopped unless it `may_start`, and ControllerGone once that is recorded.
         From one that has left the run in its store, all results come too, and that is no error.
-        Nor is it one if this computer had fetched them, and begun to release it.
+        A controller that is gone is no error either, if this computer had begun to release it.
         """
         try:
             self._connect(may_start)
