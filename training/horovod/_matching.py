@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,8 +21,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._operations import Allreduce, Group, Join, Layout, Match, Op, Operation, Request
-from ._steady import SteadyPath, Steps
+from ._operations import Group, Join, Layout, Match, Operation, Request
+from ._steady import EndOfStep, SteadyPath, Steps
 from .exceptions import BrokenGroup, HorovodInternalError, MismatchError, exchanging
 
 _PAUSE_SECONDS = 0.005  # After a round that matched nothing.
@@ -159,7 +159,7 @@ class Matcher:
             if self.steady.needs_round:
                 self._changed.notify()
 
-    def end_step(self, optimizer: object) -> None:
+    def end_step(self, optimizer: object, buckets: Sequence[tuple[Layout, torch.device]]) -> None:
         """Give the steady path to an optimizer that steps twice in a row, until it takes turns."""
         steady = self.steady
         is_repeat, steady.last_to_step = steady.last_to_step is optimizer, optimizer
@@ -168,8 +168,11 @@ class Matcher:
         elif is_repeat:
             # Not while any rank has sent some of another optimizer's buckets.
             busy = torch.tensor(int(steady.is_in_step), device="cpu")
-            request = Request("the end of a step", Allreduce(Op.Sum), (Layout.of(busy),))
-            if not self.start(request, [busy]).result()[0]:
+            on_gpus = [(layout, device) for layout, device in buckets if device.type == "cuda"]
+            tensors = [busy, *(torch.empty(0, dtype=one.dtype, device=gpu) for one, gpu in on_gpus)]
+            end = EndOfStep(tuple(layout.shape for layout, _ in on_gpus))
+            request = Request(end.kind, end, tuple(map(Layout.of, tensors)))
+            if not self.start(request, tensors).result()[0]:
                 steady.owner = optimizer
 
     def stop(self, cause: BaseException) -> None:

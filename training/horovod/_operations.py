@@ -104,6 +104,7 @@ class Group(NamedTuple):
     ranks: list[int]
     place: int  # This rank's, among them.
     process_group: Any
+    connect_steady: Callable[[Tensor, tuple[int, ...]], None]
 
     @property
     def size(self) -> int:

@@ -128,7 +128,8 @@ class Reducer:
         self._kept_last, self._dropped_last = keep, False
         if self._is_steady:
             self._matcher.steady.is_in_step = False
-        self._matcher.end_step(self._token)
+        sent = [(bucket.layout, bucket.weights[0].device) for bucket in self._buckets]
+        self._matcher.end_step(self._token, sent)
         if dropped_alone:
             raise AssertionError(
                 "this rank called zero_grad() between backward() and step() while others took the "

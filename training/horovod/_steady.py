@@ -6,17 +6,21 @@ ends, as the ranks begin to send at different times.
 
 A rank that joins can then only be missed. So it counts itself in the store, and a rank whose
 buckets are held up looks there. From then on, the rounds say how many steps there are.
+
+All this needs a send that does not wait. But NCCL connects on first use, for each algorithm that a
+size calls for, and holds the caller until all ranks do. So zeros are sent first (`EndOfStep`).
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from ._operations import Layout
+from ._operations import Layout, Match, Operation
 
 
 class Steps(NamedTuple):
@@ -24,6 +28,26 @@ class Steps(NamedTuple):
 
     begun: int = 0
     layouts: tuple[Layout, ...] = ()
+
+
+@dataclass(frozen=True)
+class EndOfStep(Operation):
+    """Counts the ranks that are within a steady step. If none is, it connects for these buckets.
+
+    Its first tensor is 1 on such a rank. Each other stands for a bucket, by its type and device.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    kind = "the end of a step"
+
+    def run(self, buffers: list[Tensor], match: Match) -> list[Tensor]:
+        busy, *samples = buffers
+        dist.all_reduce(busy, group=match.group.process_group)
+        if not busy:
+            for sample, shape in zip(samples, self.shapes):
+                match.group.connect_steady(sample, shape)
+        return [busy]
 
 
 class SteadyPath:
@@ -42,6 +66,7 @@ class SteadyPath:
         self._begun_by_all = 0
         self._last_sent: Any = None
         self._zeros_sent: list[Any] = []
+        self._connected: set[object] = set()
 
     @property
     def needs_round(self) -> bool:
@@ -52,6 +77,12 @@ class SteadyPath:
         """Begin to sum a bucket, and return torch's handle."""
         self._last_sent = dist.all_reduce(bucket, group=self._process_group, async_op=True)
         return self._last_sent
+
+    def connect(self, sample: Tensor, shape: tuple[int, ...]) -> None:
+        """Send zeros like `sample`, unless that has been done. All ranks call it together."""
+        if (sample.dtype, shape) not in self._connected:
+            self._connected.add((sample.dtype, shape))
+            dist.all_reduce(sample.new_zeros(shape), group=self._process_group)
 
     def announce_join(self) -> None:
         self._store.add(self._key, 1)

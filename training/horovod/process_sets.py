@@ -116,8 +116,8 @@ def _connect(process_set: ProcessSet) -> None:
     with exchanging():
         matched, steady = (dist.new_group(ranks, timeout=PATIENCE) for _ in range(2))
     if rank in ranks:
-        group = Group(ranks, ranks.index(rank), matched)
-        process_set._matcher = Matcher(group, SteadyPath(ranks, steady))
+        path = SteadyPath(ranks, steady)
+        process_set._matcher = Matcher(Group(ranks, ranks.index(rank), matched, path.connect), path)
         # No rank may exit while another is still connecting.
         process_set._matcher.agree("connect", Operation())
 
