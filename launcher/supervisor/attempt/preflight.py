@@ -41,8 +41,8 @@ def check(ctx: RunContext, conns: Sequence[Connection], is_early: bool = False) 
     found = health_check.examine(conns, enter, is_quick=True, session=record.window)
     # The check of the environment has spoken of locked memory.
     faults = [finding for finding in found if finding.level != OK and finding.subject != LOCKED]
-    if is_early:  # The run's own workers are using the GPUs.
-        training = {conn.index for conn in conns if conn.machine.id in record.active_ids}
+    if is_early:  # The run's own workers are using the GPUs, which a new local machine shares.
+        training = {c.index for c in conns if c.machine.id in record.active_ids or c.facts.is_local}
         faults = [f for f in faults if f.subject != GPU_USERS or set(f.machines) - training]
     fatal = [finding for finding in faults if finding.level == FAILED]
     if spec.launcher == "none":  # The commands may never talk to each other.
