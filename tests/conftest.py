@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from gpulaunch.cluster import machines
+from gpulaunch.common import probe
 from gpulaunch.runs import handle
 from gpulaunch.runs import record as records
 from speedups import forking
@@ -45,12 +46,13 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leave to --full the cases outside a `sample`, and one cloud of a test that both share."""
+    """Leave to --full the GPU's tests, the cases outside a `sample`, and a test's second cloud."""
     pairs = {}
     for item in items:
         callspec = getattr(item, "callspec", None)
         sample = item.get_closest_marker("sample")
-        if sample and not any(word in callspec.id for word in sample.args):
+        is_left_out = sample and not any(word in callspec.id for word in sample.args)
+        if is_left_out or item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.full)
         cloud = callspec and next((c for c in CLOUDS if c in callspec.id.split("-")), None)
         if cloud and not item.get_closest_marker("each_cloud"):
@@ -94,14 +96,17 @@ def speedups(request):
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def home(request, tmp_path, monkeypatch):
     """A GPULAUNCH_HOME of the test's own, with an awkward name. Its jobs are released after."""
+    needs_gpu = request.node.get_closest_marker("gpu")
+    if needs_gpu and not probe.gpu_count():
+        pytest.skip("needs an NVIDIA GPU")
     path = tmp_path / "My Drive's $HOME"
     for name in list(os.environ):
         if name.startswith(("GPULAUNCH_", "AWS_", "ALIYUN_", "ALIBABA", "ALICLOUD_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GPULAUNCH_HOME", str(path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0" if needs_gpu else "")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")  # Until a simulation takes over.
     # No test may find the credentials of whoever runs it.
@@ -109,6 +114,12 @@ def home(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "no-credentials"))
     yield path
     release_all()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, home):
+    """Each kind of device in turn, as what local machines have."""
+    return request.param
 
 
 def release_all():

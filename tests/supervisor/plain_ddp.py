@@ -13,8 +13,10 @@ import os, sys, time
 is_warm = "torch._dynamo" in sys.modules
 import torch, torch.distributed as dist
 
-dist.init_process_group("gloo")
-net = torch.nn.Linear(1000, 1000)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+dist.init_process_group("nccl" if device == "cuda" else "gloo")
+print("training on", device)
+net = torch.nn.Linear(1000, 1000, device=device)
 model = torch.nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters())  # With the weights, 12 MB.
 path, step = os.path.join(os.environ.get("GPULAUNCH_CHECKPOINT_DIR", "."), "last.pt"), 0
@@ -25,7 +27,7 @@ if os.path.exists(path):
     step = saved["step"]
 while True:
     optimizer.zero_grad()
-    model(torch.randn(8, 1000)).square().mean().backward()
+    model(torch.randn(8, 1000, device=device)).square().mean().backward()
     optimizer.step()
     step += 1
     if dist.get_rank() == 0:
@@ -34,7 +36,7 @@ while True:
             file.write(f"{step} {time.time()} {attempt} {int(is_warm)}\\n")
     if "GPULAUNCH_STOP_FILE" not in os.environ:
         break
-    stop = torch.tensor(int(os.path.exists(os.environ["GPULAUNCH_STOP_FILE"])))
+    stop = torch.tensor(int(os.path.exists(os.environ["GPULAUNCH_STOP_FILE"])), device=device)
     dist.all_reduce(stop)
     if (stop or step % 40 == 0) and dist.get_rank() == 0:
         state = {"net": net.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
@@ -42,7 +44,7 @@ while True:
         os.replace(f"{path}.tmp", path)
     if stop:
         break
-    time.sleep(0.1)  # The time that a GPU would take.
+    time.sleep(0.1)  # The time that a larger model would take.
 dist.destroy_process_group()
 """
 

@@ -12,7 +12,7 @@ SAVING = "    if step % SAVE_EVERY == 0:\n"
 # Makes the first attempt wait for its fault, some steps after the second save.
 PAUSE = """\
     if (step, os.environ.get("PAUSE_IN")) == (45, attempt):
-        print("waiting")
+        print("waiting on", loss.device.type)
         time.sleep(900)
 """
 ZERO = ("--resume-args", "--resume", "--", "train.py", "--stage")
@@ -33,7 +33,9 @@ def last_loss(text):
     ],
     ids=["fsdp", "zero-2", "zero-3"],
 )
-def test_a_sharded_example_goes_on_from_its_last_save(drill, example, ending, lost, last_file):
+def test_a_sharded_example_goes_on_from_its_last_save(
+    drill, device, example, ending, lost, last_file
+):
     text = (EXAMPLES / example).read_text()
     assert SAVING in text
     attempt = 'import os, time\nattempt = os.environ["GPULAUNCH_ATTEMPT"]\n'
@@ -42,7 +44,7 @@ def test_a_sharded_example_goes_on_from_its_last_save(drill, example, ending, lo
     undisturbed = last_loss(drill.cli("run", *common, *ending).stdout)
 
     drill.cli("run", "--name", "job", *common, "--env", "PAUSE_IN=0", "--detach", *ending)
-    drill.wait(lambda: "waiting" in drill.log(0))
+    drill.wait(lambda: f"waiting on {device}" in drill.log(0))
     drill.wait(lambda: (drill.record.outputs.checkpoints / last_file).exists())
     drill.preempt(lost, "--no-notice")
     shown = drill.cli("attach", "job").stdout

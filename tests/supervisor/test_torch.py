@@ -20,8 +20,8 @@ PAUSES = """\
                 time.sleep(0.02)
 """
 DIGEST = """
-digest = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in net.parameters()))
-print("weights", digest.hexdigest())
+digest = hashlib.sha256(b"".join(p.detach().cpu().numpy().tobytes() for p in net.parameters()))
+print("weights", worker.device.type, digest.hexdigest())
 """
 SHARDED = """
     import os, pathlib, sys, time
@@ -52,7 +52,7 @@ SHARDED = """
     os._exit(0)
 """
 
-_undisturbed = []
+_undisturbed = {}  # By the kind of device.
 
 
 def weights(text):
@@ -61,7 +61,12 @@ def weights(text):
 
 
 @pytest.mark.parametrize(
-    "where", ["local", *(pytest.param(name, marks=pytest.mark.full) for name in CLOUDS)]
+    "where",
+    [
+        "local",
+        pytest.param("gpu", marks=pytest.mark.gpu),
+        *(pytest.param(name, marks=pytest.mark.full) for name in CLOUDS),
+    ],
 )
 @pytest.mark.long
 def test_a_run_that_loses_machines_ends_with_the_same_bits(request, drill, where):
@@ -69,10 +74,12 @@ def test_a_run_that_loses_machines_ends_with_the_same_bits(request, drill, where
     asking = "        if gt.should_stop():\n"
     write("train.py", text.replace(asking, PAUSES + asking) + DIGEST)
     common = ("--machines", 2, "--env", "OMP_NUM_THREADS=1", "--yes")
-    if not _undisturbed:
+    device = "cuda" if where == "gpu" else "cpu"
+    if device not in _undisturbed:
         shown = drill.cli("run", *common, "--launcher", "none", "--", "train.py", "[]").stdout
-        _undisturbed.append(weights(shown))
-    cloud = None if where == "local" else request.getfixturevalue(where)
+        _undisturbed[device] = weights(shown)
+    assert _undisturbed[device].startswith(device)
+    cloud = request.getfixturevalue(where) if where in CLOUDS else None
     if where == "aliyun":
         cloud.torch_images.add(GPU_IMAGE)
     # The simulated clouds leave torchrun out, since importing torch is most of this test's time.
@@ -87,7 +94,7 @@ def test_a_run_that_loses_machines_ends_with_the_same_bits(request, drill, where
     drill.wait(lambda: drill.record.newest_generation.startswith("000001"))
     cloud.reclaim(instance(cloud, 0)) if cloud else drill.preempt(0, "--no-notice")
 
-    assert weights(drill.cli("attach", "job").stdout) == _undisturbed[0]
+    assert weights(drill.cli("attach", "job").stdout) == _undisturbed[device]
     assert drill.log(2).split("step ")[1].split()[0] in ("32", "64")
     assert cloud.leftovers() == [] if cloud else drill.cli.json("ls") == []
 

@@ -27,7 +27,7 @@ atexit.register(linger)
 
 @pytest.mark.long
 @pytest.mark.parametrize("newcomer", ["replacement", "spare"])
-def test_plain_ddp_trains_through_a_notice_and_goes_on_warm(drill, tmp_path, newcomer):
+def test_plain_ddp_trains_through_a_notice_and_goes_on_warm(drill, tmp_path, device, newcomer):
     marks, gate = tmp_path / "steps", write(tmp_path / "gate")
     write("train.py", plain_ddp.SCRIPT)
     setup = f"until [ -e {gate} ]; do sleep 0.05; done"
@@ -52,6 +52,8 @@ def test_plain_ddp_trains_through_a_notice_and_goes_on_warm(drill, tmp_path, new
     assert [step.number for step in steps] == list(range(1, len(steps) + 1))
     assert {(step.attempt, step.is_warm) for step in steps} == {(0, False), (1, True)}
     assert f"{WAITING}, with torch imported." in drill.said
+    assert f"training on {device}" in drill.log(1)
+    assert "GPUs are in use" not in drill.said.partition("has had its notice")[2]
     drill.cli("down", "job", "--yes")
     assert not processes_with(str(marks))
 

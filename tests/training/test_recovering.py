@@ -8,10 +8,10 @@ import torch
 
 
 @pytest.mark.full
-def test_losing_machine_0_with_and_without_notice_changes_no_bit(cli, quick):
+def test_losing_machine_0_with_and_without_notice_changes_no_bit(cli, quick, device):
     trainer = ["-m", "gpulaunch_training.imagenet", *quick, "--epochs", 30]
     command = ["--machines", 2, "--launcher", "none", "--", *trainer]
-    cli("run", "--name", "calm", *command)
+    assert ("nccl" in cli("run", "--name", "calm", *command).stdout) == (device == "cuda")
 
     run = cli.start("run", "--name", "upset", *command)
 

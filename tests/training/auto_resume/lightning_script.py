@@ -38,6 +38,7 @@ class Model(pl.LightningModule):
         super().optimizer_step(*arguments, **keywords)
         step = self.global_step + 1  # Lightning counts it later.
         print("step", step)
+        print("on", self.device.type)
         if step == options.get("freeze_at"):
             self.net[0].requires_grad_(False)
         while step == options.get("pause") and not os.path.exists("go"):
@@ -114,5 +115,5 @@ try:
     if options.get("best"):
         model.load_state_dict(torch.load(best.best_model_path, weights_only=False)["state_dict"])
 finally:
-    weights = b"".join(weight.detach().numpy().tobytes() for weight in model.parameters())
+    weights = b"".join(weight.detach().cpu().numpy().tobytes() for weight in model.parameters())
     print("weights", hashlib.sha256(weights).hexdigest())

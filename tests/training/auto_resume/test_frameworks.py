@@ -16,6 +16,7 @@ import pytest
 from gpulaunch.cluster import machines
 from gpulaunch.diagnosis import signatures
 from gpulaunch.plan.facts import RunPaths
+from gpulaunch.runs.record import latest_run
 from supervisor.drill import Drill
 from support import eventually, require
 
@@ -153,6 +154,12 @@ def on(*names):
     return pytest.mark.parametrize("framework", [*names, *oldest], indirect=True)
 
 
+def logs_of(job, rank):
+    """What a rank printed in each attempt of the job's last run."""
+    logs = latest_run(job).outputs.logs.glob(f"attempt-*/*-rank-{rank}.log")
+    return [log.read_text() for log in sorted(logs)]
+
+
 def ask_to_stop(drill, *command):
     """Start a command while the script pauses at step 8, and let it go on once it is asked."""
     eventually(lambda: "step 8" in drill.log(0) or drill.record.is_over, seconds=400)
@@ -188,9 +195,38 @@ def test_a_script_that_loses_machine_0_ends_as_if_undisturbed(framework, bed, cl
     assert f"auto-resume goes on from step {step}" in drill.log(1)
     assert "warning" not in shown.stderr and "weights" not in drill.log(0)
     for rank in range(2):
-        logs = sorted(drill.record.outputs.logs.glob(f"attempt-*/*-rank-{rank}.log"))
-        assert story(*(log.read_text() for log in logs)) == story(plain.logs[rank])
+        assert story(*logs_of("job", rank)) == story(plain.logs[rank])
     assert story(plain.logs[0])[-1].startswith("weights") and "step 18" in plain.logs[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("transformers", {"bf16": True}),
+        ("transformers", {"fp16": True}),  # It has a loss scale to save.
+        ("transformers", {"fsdp": True}),
+        ("lightning", {"precision": "bf16-mixed"}),
+        ("lightning", {"precision": "16-mixed"}),
+        ("lightning", {"strategy": "fsdp"}),
+    ],
+    ids=str,
+)
+def test_a_script_on_gpus_that_loses_machine_0_ends_as_if_undisturbed(cli, name, arguments):
+    shutil.copy(HERE / FRAMEWORKS[name][0], "train.py")
+    run = ("run", "--machines", 2, *(f"--env={n}={v}" for n, v in OFFLINE.items()))
+    options = {"arguments": arguments}
+    cli(*run, "--name", "plain", "--no-auto-resume", "--", "train.py", json.dumps(options))
+    cli(*run, "--name", "job", "--detach", "--", "train.py", json.dumps({**options, "pause": 8}))
+
+    drill = Drill(cli)
+    preempt = ask_to_stop(drill, "preempt", "job", "--machine", 0, "--yes")
+    cli("attach", "job")
+    assert preempt.wait() == 0 and drill.record.attempts == 2
+    assert "auto-resume goes on from step" in drill.log(1) and "\non cuda\n" in drill.log(1)
+    for rank in range(2):
+        assert story(*logs_of("job", rank)) == story(*logs_of("plain", rank)) != []
 
 
 @full

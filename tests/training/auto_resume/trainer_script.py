@@ -34,6 +34,7 @@ class Wrapper(torch.nn.Module):
 class Steps(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         print("step", state.global_step)
+        print("on", next(model.parameters()).device.type)
         if state.global_step == options.get("freeze_at"):
             model.transformer.h.requires_grad_(False)
         while state.global_step == options.get("pause") and not os.path.exists("go"):
@@ -94,5 +95,6 @@ try:
         )
         trainer.train()
 finally:
-    weights = b"".join(weight.detach().numpy().tobytes() for weight in model.parameters())
+    own = (w.to_local() if hasattr(w, "to_local") else w for w in model.parameters())  # With FSDP.
+    weights = b"".join(weight.detach().cpu().numpy().tobytes() for weight in own)
     print("weights", hashlib.sha256(weights).hexdigest())

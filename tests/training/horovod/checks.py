@@ -1,9 +1,13 @@
-"""Run by test_interface.py on three workers, as a Horovod script. Each check is for all of them."""
+"""Run by test_interface.py on three workers, as a Horovod script. Each check is for all of them.
+
+Its argument is the device on which tensors are made.
+"""
 
 import copy
 import importlib
 import os
 import re
+import sys
 import warnings
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
@@ -19,10 +23,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 warnings.simplefilter("error")
+warnings.filterwarnings("ignore", "Sparse invariant checks")  # torch 2.11 says so even when told.
 with pytest.raises(ValueError, match=r"hvd\.init"):
     hvd.rank()
 hvd.init()
-RANK = hvd.rank()
+RANK, DEVICE = hvd.rank(), sys.argv[1]
+torch.set_default_device(DEVICE)
 
 
 def same_everywhere(values):
@@ -62,6 +68,18 @@ def check_places():
     places = (hvd.size(), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size())
     assert places == (3, 0, 1, RANK, 3) and hvd.is_homogeneous() and not hvd.mpi_enabled()
     assert [os.environ[f"HOROVOD_CROSS_{name}"] for name in ("RANK", "SIZE")] == [str(RANK), "3"]
+
+
+def check_joining_just_as_the_steady_state_begins():
+    """It comes before any other steady step, since NCCL connects on first use."""
+    weights = nn.ParameterList([torch.zeros(1 << 22), torch.zeros(1 << 18), torch.zeros(1)])
+    optimizer = sgd(weights)
+    for step in range(4 if RANK else 2):
+        optimizer.zero_grad()
+        sum(3 * weight.sum() for weight in weights).backward()
+        optimizer.step()
+        assert all((weight.grad == (3 if step < 2 else 2)).all() for weight in weights)
+    assert hvd.join() != 0
 
 
 def check_allreduce():
@@ -223,7 +241,7 @@ def check_uneven_data_trains_as_one_process_would():
 
     model, alone = build(hvd.SyncBatchNorm), build(nn.BatchNorm1d)
     optimizer, reference = sgd(model), torch.optim.SGD(alone.parameters(), 0.1, momentum=0.9)
-    steps, seed = [1, 6, 4], torch.Generator().manual_seed(0)
+    steps, seed = [1, 6, 4], torch.Generator(DEVICE).manual_seed(0)
     for _ in range(2):
         batches = [torch.randn(6, 2 + rank, 4, generator=seed).double() + 5 for rank in range(3)]
         for step in range(6):
@@ -256,7 +274,7 @@ def check_joining_in_the_steady_state_with_no_other_call():
 
 
 def check_sync_batch_norm_with_an_empty_batch_and_a_large_mean():
-    joint = torch.randn(3, 2, 4, 4, generator=torch.Generator().manual_seed(0)) + 1000
+    joint = torch.randn(3, 2, 4, 4, generator=torch.Generator(DEVICE).manual_seed(0)) + 1000
     own = slice(*[(0, 0), (0, 1), (1, 3)][RANK])
     options = {"num_features": 2, "momentum": None, "affine": False}
     ours, theirs = hvd.SyncBatchNorm(**options), nn.BatchNorm2d(**options)
@@ -413,7 +431,7 @@ def check_objects_parameters_and_optimizer_state():
         optimizer.step()
     hvd.broadcast_optimizer_state(optimizer, root_rank=1)
     assert optimizer.param_groups[0]["lr"] == 0.2 and len(optimizer.state) == 4
-    same_everywhere(value for state in optimizer.state.values() for value in state.values())
+    same_everywhere(one.to(DEVICE) for state in optimizer.state.values() for one in state.values())
 
 
 def check_gradients_equal_ddps():

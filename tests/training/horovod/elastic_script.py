@@ -38,7 +38,9 @@ def wait_at_gate(step):
 hvd.init()
 gpu = own_gpu()
 start = torch.load(NOTES / "start.pt", weights_only=False)
-model = start["model"]
+device = "cuda" if torch.cuda.is_available() else "cpu"
+print("training on", device)
+model = start["model"].to(device)
 if hvd.rank():
     nn.init.normal_(model[0].weight)
 dataset = TensorDataset(torch.arange(len(start["inputs"])), start["inputs"], start["labels"])
@@ -59,7 +61,7 @@ def train(state):
         ):
             wait_at_gate(state.step)
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), labels).backward()
+            nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
             (NOTES / f"waiting-{state.step}-{hvd.rank()}").touch()
             optimizer.step()
             note = {"step": state.step, "epoch": state.epoch, "size": hvd.size(), "gpu": gpu}
@@ -77,4 +79,4 @@ state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, epoch=0, step=
 state.register_reset_callbacks([scale_rate])
 train(state)
 if hvd.rank() == 0:
-    torch.save(model.state_dict(), NOTES / "end.pt")
+    torch.save(model.cpu().state_dict(), NOTES / "end.pt")

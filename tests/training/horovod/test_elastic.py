@@ -125,7 +125,9 @@ def statuses(workers):
 
 
 @pytest.mark.long
-def test_a_run_goes_from_three_workers_to_two_on_notice_and_to_one_without(cli, notes, tmp_path):
+def test_a_run_goes_from_three_workers_to_two_on_notice_and_to_one_without(
+    cli, notes, tmp_path, device
+):
     # Replacements never finish their set-up, so the run stays small.
     is_open = write(tmp_path / "open")
     setup = f"until [ -e {shlex.quote(str(is_open))} ]; do sleep 1; done"
@@ -139,7 +141,7 @@ def test_a_run_goes_from_three_workers_to_two_on_notice_and_to_one_without(cli, 
     cli("preempt", "job", "--machine", 0, "--no-notice", "--yes")
     eventually(lambda: records.latest_run("job").attempts == 3)
     lift(second)
-    cli("attach", "job")
+    assert f"training on {device}" in cli("attach", "job").stdout
     assert notes.check() == ([3] * 3 + [2] * 3 + [1] * 33, {3: [3] * 3, 2: [3] * 2, 1: [3]})
 
 

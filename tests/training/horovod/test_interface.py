@@ -9,9 +9,9 @@ from support import write
 CHECKS = Path(__file__).with_name("checks.py")
 
 
-def test_the_interface_on_three_workers(cli):
+def test_the_interface_on_three_workers(cli, device):
     shutil.copy(CHECKS, ".")
-    done = cli("run", "--horovod", "--machines", 3, "--launcher", "none", "--", CHECKS.name)
+    done = cli("run", "--horovod", "--machines", 3, "--launcher", "none", "--", CHECKS.name, device)
     names = re.findall(r"^def (check_\w+)", CHECKS.read_text(), re.MULTILINE)
     assert sorted(re.findall(r"passed (\w+)", done.stdout)) == sorted(names * 3) != []
 
