@@ -1,7 +1,7 @@
 """Measure a step with Horovod's DistributedOptimizer beside the same step with DDP.
 
 Two workers train copies of each model on a fixed batch. The loops take turns, and each reports
-its median step. The workers use GPUs if there are two.
+its median step. The workers use GPUs if there are any, and may share one.
 """
 
 import copy
@@ -26,9 +26,13 @@ WORKERS = 2
 def main() -> int:
     if "RANK" not in os.environ:
         return start_workers()
+    on_gpu = torch.cuda.is_available()
+    if on_gpu and torch.cuda.device_count() < WORKERS:
+        os.environ["NCCL_HOSTID"] = os.environ["RANK"]  # Or NCCL refuses two ranks on one GPU.
     hvd.init()
-    on_gpu = torch.cuda.device_count() >= WORKERS
-    device = torch.device("cuda", hvd.local_rank()) if on_gpu else torch.device("cpu")
+    device = torch.device("cpu")
+    if on_gpu:
+        device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())
     if hvd.rank() == 0:
         hardware = torch.cuda.get_device_name() if on_gpu else "one CPU thread each"
         print(f"{WORKERS} workers, {hardware}, torch {torch.__version__}")

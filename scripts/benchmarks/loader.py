@@ -33,15 +33,20 @@ def plain(request: Request) -> None:
         pixels[index] = np.asarray(region)
 
 
-def measure(stored: tuple[int, int], size: int) -> tuple[str, float]:
+def photographs(stored: tuple[int, int], size: int, batch: int) -> Request:
+    """Save the photographs here, and return a request for a batch of their crops."""
     for number, photograph in enumerate(load_sample_images().images):
         picture = Image.fromarray(photograph).resize(stored, Image.Resampling.LANCZOS)
         picture.save(f"{number}.jpg", quality=90)
-    paths = [f"{index % 2}.jpg" for index in range(BATCH)]
+    paths = [f"{index % 2}.jpg" for index in range(batch)]
     crop = RandomCrop(size, min_scale=0.08, flip=True, seed=0, epoch=0)
-    request = Request(paths, [0] * BATCH, range(BATCH), crop)
+    return Request(paths, [0] * batch, range(batch), crop)
+
+
+def measure(stored: tuple[int, int], size: int) -> tuple[str, float]:
+    request = photographs(stored, size, BATCH)
     ours, theirs = medians(ROUNDS, partial(decode, request), partial(plain, request))
-    kilobytes = sum(Path(path).stat().st_size for path in paths) / BATCH / 1000
+    kilobytes = sum(Path(path).stat().st_size for path in request.paths) / BATCH / 1000
     rates = f"{BATCH / ours:.0f} a second; Pillow {BATCH / theirs:.0f}"
     return f"{rates}; {theirs / ours:.2f} x ({kilobytes:.0f} kB files)", theirs / ours
 

@@ -2,6 +2,7 @@
 
 A plain DDP script trains on 2 local machines, with a 12 MB checkpoint and a set-up of 15 s. Each
 machine in turn gets a notice of 2 minutes. The stall is the run's longest gap between two steps.
+It uses GPUs if there are any.
 """
 
 import os
@@ -28,7 +29,9 @@ def cold_start() -> float:
     """The same workers under torchrun by hand, until their first step."""
     marks, began = Path("../by-hand").absolute(), time.time()
     options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", 29413]
-    together(*(["torchrun", *options, "--node-rank", n, "train.py", marks] for n in (0, 1)))
+    # As on local machines, NCCL_HOSTID lets two ranks share a GPU.
+    starts = (["env", f"NCCL_HOSTID={n}", "torchrun", *options, "--node-rank", n] for n in (0, 1))
+    together(*([*start, "train.py", marks] for start in starts))
     return steps(marks)[-1].time - began
 
 

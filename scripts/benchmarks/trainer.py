@@ -2,20 +2,25 @@
 
 Both loops train the same ResNet-50 on a batch that is already on the device. They take turns,
 and each reports its median round. Without a GPU the sizes are small, and there is no target.
+Last, the trainer reads its batches from JPEG files: scikit-learn's two photographs at ImageNet's
+usual size, which the system has cached.
 """
 
 import argparse
 import itertools
+import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+from loader import photographs
+from measuring import scratch
 
 from gpulaunch_training._world import World
 from gpulaunch_training.imagenet.learner import Learner
-from gpulaunch_training.imagenet.loading import Batch
+from gpulaunch_training.imagenet.loading import Batch, Loader, default_processes
 from gpulaunch_training.imagenet.options import parse_options
 from gpulaunch_training.imagenet.resnet import ResNet
 from gpulaunch_training.imagenet.scoring import best_precision
@@ -53,9 +58,13 @@ def compare_steps(device: torch.device, batch: int, size: int, steps: int) -> fl
     """Print each loop's rate. Return the last one's, as in a long run, over the plain loop's."""
     pixels = torch.randint(256, (batch, size, size, 3), dtype=torch.uint8, device=device)
     data = Batch(pixels, torch.randint(1000, (batch,), device=device))
-    loops = {PLAIN: plain_step(data), "trainer, eager": trainer_step(data, compiled=False)}
+    learners = {"trainer, eager": new_learner(data, compiled=False)}
     if can_compile(device):
-        loops["trainer, compiled"] = trainer_step(data, compiled=True)
+        learners["trainer, compiled"] = new_learner(data, compiled=True)
+    loops = {PLAIN: plain_step(data)}
+    loops |= {
+        name: trainer_step(one, itertools.repeat(data), batch) for name, one in learners.items()
+    }
     warm_up = {name: seconds_for(step, 3, device) for name, step in loops.items()}
     rounds = {name: [] for name in loops}
     for _ in range(ROUNDS):
@@ -67,6 +76,16 @@ def compare_steps(device: torch.device, batch: int, size: int, steps: int) -> fl
             f"  {name:20}{statistics.median(rates):8.0f} images/s  {ratio:.2f} x  "
             f"(rounds {min(rates):.0f} to {max(rates):.0f}; warm-up {warm_up[name]:.1f} s)"
         )
+    processes = default_processes(len(os.sched_getaffinity(0)), device)
+    with scratch():
+        batches = Loader(processes, device).load(
+            itertools.repeat(photographs((500, 375), size, batch))
+        )
+        for name, learner in learners.items():
+            step = trainer_step(learner, batches, batch)
+            seconds_for(step, 3 * steps, device)  # This uses up what was read ahead.
+            rate = batch * 10 * steps / seconds_for(step, 10 * steps, device)
+            print(f"  {name:20}{rate:8.0f} images/s  from files, with {processes} loader processes")
     return ratio
 
 
@@ -90,11 +109,15 @@ def plain_step(data: Batch) -> Step:
     return step
 
 
-def trainer_step(data: Batch, compiled: bool) -> Step:
+def new_learner(data: Batch, compiled: bool) -> Learner:
     options = parse_options(["--synthetic-data", "--no-bn-wd"], {})
     learner = Learner(ResNet("resnet50", 1000), options, World(data.pixels.device))
     learner.specialise({tuple(data.pixels.shape)}, compiled)
-    return lambda: learner.step(itertools.repeat(data), 1, len(data.labels), RATE)
+    return learner
+
+
+def trainer_step(learner: Learner, batches: Iterator[Batch], batch: int) -> Step:
+    return lambda: learner.step(batches, 1, batch, RATE)
 
 
 def seconds_for(step: Step, count: int, device: torch.device) -> float:
