@@ -56,6 +56,7 @@ class RunFolder:
         self.closed = f"{root}/closed-{attempt}"  # From then on, nothing of the attempt is taken.
         self.completion = f"{root}/finale-{attempt}"
         self.open_logs = f"{root}/open-logs-{attempt}"  # Checkpoint files that behave like logs.
+        self.shared_listing = f"{root}/shared-listing-{attempt}"  # As the workers found the folder.
         self.world = f"{self.attempt_logs}/world"  # Whether rank 0 has joined the other workers.
         self.auto_resume_risk = f"{self.attempt_logs}/auto-resume.risk"  # Why it does not save.
         self.main_log = f"{self.attempt_logs}/{MAIN_LOG}"

@@ -13,6 +13,7 @@ from ...common.checkpoints.quiescence import is_draft, is_log
 from ...common.errors import bad_input
 from ...common.protocol.checkpoints import GenerationSummary
 from ...common.run_folder import COMMIT_FILE, RunFolder
+from ...common.state_files import load_json, save_json
 from ..exec.long_operations import OperationContext
 from ..files import filesystem
 from .watcher import listing
@@ -44,15 +45,22 @@ def link_shared_folders(
     return os.path.realpath(checkpoints)
 
 
+def note_start(run: RunFolder) -> None:
+    """Note what the folder holds before the workers start, since `watch` may begin after a save."""
+    if os.path.islink(run.shared_checkpoints):
+        save_json(run.shared_listing, _saved_files(run))
+
+
 def watch(
     run: RunFolder, announce: Callable[[GenerationSummary], None], goes_on: Callable[[], bool]
 ) -> None:
     """Announce each change as a generation. Nothing is copied, but the supervisor must hear."""
-    seen, number = None, 0
+    seen, number = load_json(run.shared_listing), 0
+    with suppress(FileNotFoundError):  # After a restart of the daemon, an old save is no news.
+        os.remove(run.shared_listing)
     while goes_on() and os.path.islink(run.shared_checkpoints):
         with suppress(OSError):
-            found = listing(run.shared_checkpoints).items()
-            now = {path: e for path, e in found if not (is_log(path) or is_draft(path))}
+            now = _saved_files(run)
             if seen is not None and now != seen:
                 name = name_for(run.attempt, number)
                 commit = name if COMMIT_FILE in now else None
@@ -64,6 +72,12 @@ def watch(
                 number += 1
             seen = now
         time.sleep(_LOOK_SECONDS)
+
+
+def _saved_files(run: RunFolder) -> dict[str, list[object]]:
+    """Return each file's entry, as JSON has it."""
+    found = listing(run.shared_checkpoints).items()
+    return {path: list(entry) for path, entry in found if not (is_log(path) or is_draft(path))}
 
 
 def _last_checkpoints(shared: str) -> str:

@@ -28,6 +28,7 @@ from ...common.protocol.working_folder import LastAttempt
 from ...common.run_folder import ATTEMPT_SUFFIX, DAEMON_SUFFIX, RunFolder
 from ...common.state_files import load_json, locked, save_json, write_private
 from .. import tls
+from ..checkpoints import shared_fs
 from ..checkpoints.open_logs import Logs
 from ..checkpoints.watcher import CheckpointWatcher, listing
 from ..exec import commands, processes, runner
@@ -115,6 +116,8 @@ def begin_attempt(
     with standby.none_but(agent_dir, run, workers):
         _make_folders(agent_dir, [run.checkpoints, run.outputs, run.attempt_logs, run.mpi])
         found = list(listing(run.checkpoints).values())
+        if config["machine"] == 0:
+            shared_fs.note_start(run)
         started: StartedAttempt = {**config, "found": found, "skew": skew}
         save_json(run.attempt_config, started)
     command, index, count = config["command"], config["machine"], len(config["peers"])

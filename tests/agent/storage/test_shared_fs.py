@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import gpulaunch
+from gpulaunch.agent.checkpoints import shared_fs
 from gpulaunch.clouds.aws import profiles
-from support import eventually
+from gpulaunch.common.run_folder import RunFolder
+from support import eventually, write
 
 pytestmark = pytest.mark.usefixtures("disks")
 
@@ -125,3 +127,15 @@ def test_more_machines_open_no_more_sdk_sessions(aws, monkeypatch):
         return len(opened)
 
     assert sessions(1) >= sessions(3) > 0
+
+
+@pytest.mark.parametrize("saves", [[], ["new.pt"]])
+def test_a_save_before_the_first_look_is_announced_and_an_old_one_is_not(tmp_path, saves):
+    run, announced = RunFolder(str(tmp_path), 0), []
+    shared = write(tmp_path / "shared/old.pt", "1").parent
+    Path(run.shared_checkpoints).symlink_to(shared)
+    shared_fs.note_start(run)
+    for name in saves:
+        write(shared / name, "2")
+    shared_fs.watch(run, announced.append, iter([True, False]).__next__)
+    assert len(announced) == len(saves)
