@@ -10,8 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import paramiko
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from ..errors import MachineError
 from ..timeouts import silence_seconds
@@ -74,7 +77,7 @@ class ParamikoSsh:
         if transport.get_remote_server_key().get_base64() not in expected:
             raise changed
         try:
-            key = paramiko.PKey.from_path(self.key_file)
+            key = _read_key(self.key_file)
         except (OSError, ValueError, TypeError) as error:
             problem = f"cannot read {self.key_file}, the key to {label}: {error}"
             raise MachineError(problem) from None
@@ -85,6 +88,17 @@ class ParamikoSsh:
                 raise
             remedy = f"Check that {self.key_file} is the key of its user {self.user}."
             raise login.refused_key(label, remedy) from None
+
+
+def _read_key(path: str) -> paramiko.PKey:
+    """Read a key that gpulaunch has made.
+
+    paramiko would test an RSA key's primes twice at each login, which stops all other threads.
+    """
+    key = load_ssh_private_key(Path(path).read_bytes(), None, unsafe_skip_rsa_key_validation=True)
+    if isinstance(key, RSAPrivateKey):
+        return paramiko.RSAKey(key=key)
+    return paramiko.PKey.from_path(path)
 
 
 class Login:
