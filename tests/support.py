@@ -126,7 +126,7 @@ def eventually(condition, seconds=90):
             return value
         now = time.monotonic()
         assert now < began + seconds, "the condition never came true"
-        time.sleep(0.02 + min((now - began) / 50, 0.08) + min(now - tried, 0.2))
+        time.sleep(0.02 + min((now - began) / 50, 0.08) + min(8 * (now - tried), 0.3))
 
 
 def processes_with(text):

@@ -39,7 +39,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 @cache
 def share_aws_models():
-    """Have botocore parse each of its own JSON files once a process, and not once a session."""
+    """Have botocore parse its JSON files and make its methods once a process, not once a client."""
+    from botocore.client import ClientCreator
     from botocore.loaders import JSONFileLoader, Loader
 
     load = JSONFileLoader().load_file
@@ -48,7 +49,14 @@ def share_aws_models():
     def load_file(_, path):
         return shared(path) if path.startswith(Loader.BUILTIN_DATA_PATH) else load(path)
 
-    JSONFileLoader.load_file = load_file
+    create, methods = ClientCreator._create_methods, {}
+
+    def create_methods(creator, model):
+        if model.service_name not in methods:
+            methods[model.service_name] = create(creator, model)
+        return dict(methods[model.service_name])
+
+    JSONFileLoader.load_file, ClientCreator._create_methods = load_file, create_methods
 
 
 def _preload():

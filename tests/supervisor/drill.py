@@ -3,9 +3,11 @@
 import re
 import shutil
 from contextlib import suppress
+from functools import lru_cache
 
 from gpulaunch.cluster import machines
 from gpulaunch.errors import GpulaunchError
+from gpulaunch.records import parse_record
 from gpulaunch.runs import record as records
 from supervisor import lockstep
 from support import eventually, kill_supervisor, supervisor_of, supervisors_of
@@ -18,6 +20,11 @@ def on(cloud):
 
 def instance(cloud, index):
     return cloud.instances[next(k.machine.id for k in machines.find("job") if k.index == index)]
+
+
+@lru_cache(maxsize=1)
+def _parse(text):
+    return parse_record(text, records.RunRecord, "of the drill")
 
 
 class Drill:
@@ -34,7 +41,13 @@ class Drill:
 
     @property
     def record(self):
-        return records.latest_run(self.name)
+        """The last run's, or None. Waits ask for it often, so it is parsed only when it changes."""
+        numbers = records.run_numbers(self.name)
+        return (
+            _parse(records.RunFiles(self.name, numbers[-1]).record.read_bytes())
+            if numbers
+            else None
+        )
 
     @property
     def said(self):
