@@ -17,6 +17,11 @@ def is_fetched(data: str | None) -> bool:
     return (data or "").startswith((*BUCKETS, *WEB))
 
 
+def is_elsewhere(data: str | None) -> bool:
+    """Return whether the machines fetch this data or have it, so that the client never sees it."""
+    return is_fetched(data) or (data or "").startswith(REMOTE)
+
+
 def split_checksum(source: str) -> tuple[str, str]:
     url, _, checksum = source.partition("#sha256=")
     return url, checksum

@@ -18,7 +18,7 @@ from ...spec.limits import LARGEST_NUMBER
 from ...spec.run import RunSpec
 from ...spec.schedule import SAMPLE
 from ...spec.settings import Settings
-from ...spec.storage import REMOTE, is_fetched
+from ...spec.storage import REMOTE, is_elsewhere
 from .. import options
 from ..launching import Switches, choose_cloud, launch
 
@@ -111,8 +111,7 @@ def _default_rental(chosen: Settings, has_purpose: bool, dry_run: bool) -> list[
 def _ask_the_trainer(spec: RunSpec) -> str:
     """Have the trainer check its arguments, which needs no torch. Returns its help, if asked."""
     # Data that only the machines have cannot be looked at from here.
-    is_away = (spec.data or "").startswith(REMOTE) or is_fetched(spec.data)
-    data = "--sample-data" if is_away else spec.data or ""
+    data = "--sample-data" if is_elsewhere(spec.data) else spec.data or ""
     arguments = [data if word == "{data_dir}" else word for word in spec.command.arguments]
     package = planning.training_package()
     module = recipes.TRAINER.replace("gpulaunch_training", package.name)

@@ -202,8 +202,7 @@ class Mirror:
         paths, record = self.controller.paths, self.record
         export = self._export(agent, with_logs)
         texts = _below(self._folder, self._texts)
-        self._check_identity(agent, texts)
-        has_accepted = self._parse(texts, "controller.json", Controller).is_in_charge
+        has_accepted = self._own_record(agent, texts).is_in_charge
         if not (has_accepted or self._files.connected.exists()):  # It stopped in the hand-over.
             access.run(self.conn, paths.start, "accept")
             self._update(with_logs)
@@ -255,11 +254,15 @@ class Mirror:
         self._versions = export["versions"]
         return export
 
-    def _check_identity(self, agent: AgentClient, texts: Mapping[str, bytes]) -> None:
-        """Raise ControllerGone if a host has been cleared, or has another run by now."""
+    def _own_record(self, agent: AgentClient, texts: Mapping[str, bytes]) -> Controller:
+        """Return the controller's record of itself.
+
+        Raises ControllerGone if a host has been cleared, or has another run by now.
+        """
         name = "controller.json"
-        if name in texts and self._parse(texts, name, Controller).id == self.controller.id:
-            return
+        found = self._parse(texts, name, Controller) if name in texts else None
+        if found and found.id == self.controller.id:
+            return found
         if not self.controller.host:
             raise UnreadableRecord(f"{self.controller.label} has lost its record of the run")
         if not agent.match_paths(self.controller.paths.root, "*"):

@@ -36,7 +36,7 @@ def send_inputs(
     conn.agent.write(f"{folder}/{record.files.secrets.name}", json.dumps(secrets).encode(), 0o600)
     send_tree(conn, record.files.snapshot, f"{folder}/{record.files.snapshot.name}", show=show)
     data = record.spec.data
-    if data and not (storage.is_fetched(data) or data.startswith(storage.REMOTE)):
+    if data and not storage.is_elsewhere(data):
         send_tree(conn, Path(data), paths.data, follow=True, show=show)
     if record.resume_from:
         theirs = OutputFolder(Path(paths.resume))

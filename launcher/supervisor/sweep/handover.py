@@ -63,7 +63,7 @@ def _prepare(journal: SweepJournal, controller: Controller) -> Controller:
         access.run(conn, paths.start, "prove")
         send_tree(conn, files.snapshot, str(theirs.snapshot), show=check)
         data = sweep.spec.data
-        if data and not (storage.is_fetched(data) or data.startswith(storage.REMOTE)):
+        if data and not storage.is_elsewhere(data):
             journal.say(f"Sending the data in {data} to the controller.")
             send_tree(conn, Path(data), paths.data, follow=True, show=check)
         secrets = {name: os.environ[name] for name in sweep.spec.secret}

@@ -43,7 +43,7 @@ def prove(sweep: SweepRecord) -> None:
 
 def _serve_on_controller(sweep: SweepRecord, controller: Controller) -> None:
     files, data = sweep.files, sweep.spec.data
-    if data and not (storage.is_fetched(data) or data.startswith(storage.REMOTE)):
+    if data and not storage.is_elsewhere(data):
         sweep = replace(sweep, spec=replace(sweep.spec, data=controller.paths.data))
     journal = SweepJournal(replace(sweep, output=controller.paths.output))
     linger = LINGER_AT_BOOT if journal.ending else LINGER
