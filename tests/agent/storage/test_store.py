@@ -71,7 +71,8 @@ def give_role(cloud):
     return "--role", "trainer"
 
 
-@pytest.mark.full
+@pytest.mark.long
+@pytest.mark.default_cloud("aliyun")
 def test_imagenet_loses_all_machines_and_resumes_from_the_bucket(cli, cloud, s3, project):
     archives, out = write_archives(project.parent / "archives"), project.parent / "out"
     write(out / "data/ballast", "x" * 30_000_000)  # Far more than the code that the laptop sends.
