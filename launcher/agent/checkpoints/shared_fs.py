@@ -48,7 +48,8 @@ def link_shared_folders(
 def note_start(run: RunFolder) -> None:
     """Note what the folder holds before the workers start, since `watch` may begin after a save."""
     if os.path.islink(run.shared_checkpoints):
-        save_json(run.shared_listing, _saved_files(run))
+        with suppress(OSError):  # The workers must start. `watch` then goes by its first look.
+            save_json(run.shared_listing, _saved_files(run))
 
 
 def watch(

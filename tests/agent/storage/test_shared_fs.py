@@ -1,8 +1,10 @@
 """EFS and NAS. The tests have no NFS: mount.nfs is a stand-in that mounts one disk on all hosts."""
 
+import errno
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -139,3 +141,11 @@ def test_a_save_before_the_first_look_is_announced_and_an_old_one_is_not(tmp_pat
         write(shared / name, "2")
     shared_fs.watch(run, announced.append, iter([True, False]).__next__)
     assert len(announced) == len(saves)
+
+
+def test_a_folder_that_cannot_be_listed_keeps_no_worker_from_starting(tmp_path):
+    run = RunFolder(str(tmp_path), 0)
+    Path(run.shared_checkpoints).symlink_to(tmp_path)
+    with patch("os.listdir", side_effect=OSError(errno.ESTALE, "Stale file handle")) as listdir:
+        shared_fs.note_start(run)
+    assert listdir.called and not Path(run.shared_listing).exists()
