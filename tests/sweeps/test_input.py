@@ -57,6 +57,16 @@ def test_a_dry_run_lists_the_trials_with_their_values_as_typed(cli, home):
     assert not (home / "sweeps").exists()
 
 
+def test_a_dry_run_gives_the_whole_budget_and_not_only_one_jobs_share(cli):
+    write("train.py")
+    where = ("--cloud", "aws", "--instance-type", "g6.xlarge", "--parallel", 3, "--max-cost", 60)
+    shown = cli("sweep", "--dry-run", *where, "--grid", "a=1,2,3", "--", "train.py", "{a}").stdout
+    whole, _, each = shown.partition("For each job:")
+    assert "Up to 3 jobs" in whole and "--max-cost of 60" in whole and "20.00" in each
+    local = cli("sweep", "--dry-run", "--parallel", 2, "--grid", "a=1,2", "--", "train.py", "{a}")
+    assert "bill" not in local.stdout
+
+
 @pytest.mark.parametrize(
     ("text", "goal", "score"),
     [

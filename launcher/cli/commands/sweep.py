@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ...clouds import registry
 from ...errors import UsageError
 from ...formatting import money_text
 from ...runs import worst_case
@@ -80,20 +81,26 @@ def sweep(job_file: Path | None, tail: list[str], **flags: Any) -> None:
 def _terms(planned: SweepPlan) -> list[str]:
     """Return what the user has to agree to."""
     record, first = planned.record, planned.first
-    lines = [views.size_text(record)]
-    if record.parallel > 1:
-        lines.append(f"Up to {record.parallel} jobs bill at once, with one controller at most.")
-        if most := record.spec.rental.max_cost:
-            lines.append(f"They share the --max-cost of {money_text(most, '')} equally.")
-        lines.append("For each job:")
     return [
-        *lines,
+        views.size_text(record),
+        *_sharing(planned),
         *first.preview.cost,
         *first.controller.lines,
         *first.worst_case,
         *(f"Warning: {text}" for text in worst_case.warnings(first.spec, is_new_job=True)),
         *torch_warnings(first),
     ]
+
+
+def _sharing(planned: SweepPlan) -> list[str]:
+    """Return the lines that go before one job's costs, if the sweep has several jobs."""
+    record = planned.record
+    if record.parallel == 1 or not registry.capabilities(record.spec.cloud).bills:
+        return []
+    lines = [f"Up to {record.parallel} jobs bill at once, with one controller at most."]
+    if most := record.spec.rental.max_cost:
+        lines.append(f"They share the --max-cost of {money_text(most, '')} equally.")
+    return [*lines, "For each job:"]
 
 
 def _show_dry_run(planned: SweepPlan, notes: list[str], as_json: bool) -> None:
@@ -104,5 +111,6 @@ def _show_dry_run(planned: SweepPlan, notes: list[str], as_json: bool) -> None:
         console.as_json({**about, "trials": trials, "plan": planned.first.as_json()})
     else:
         heading = f"# Dry run of the sweep {record.name}. Below is the plan of its first trial."
+        sharing = [f"# {line}" for line in _sharing(planned)]
         plan = plan_text(planned.first, notes)
-        console.result(f"{heading}\n{plan}\n{views.planned_text(record)}")
+        console.result("\n".join([heading, *sharing, plan, views.planned_text(record)]))
