@@ -33,6 +33,10 @@ def training(cloud):
     return [each for each in up if any(find(each.host.home, "workdir/work/model.txt"))]
 
 
+def logs_that_begin(folder):
+    return sum("begins" in log.read_text() for log in find(folder, "machine-0-rank-0.log"))
+
+
 @pytest.mark.long
 @pytest.mark.default_cloud("aws")
 def test_a_controller_finishes_the_sweep_through_a_preemption_with_the_client_gone(cloud, cli):
@@ -42,6 +46,8 @@ def test_a_controller_finishes_the_sweep_through_a_preemption_with_the_client_go
         [boss] = controllers(cloud)
         with cloud.client_cut_off(hook.server_port):
             eventually(lambda: len(training(cloud)) == 2, 240)
+            # A machine takes along any line that the controller has yet to read.
+            eventually(lambda: logs_that_begin(boss.host.home / CONTROLLERS_FOLDER) == 2)
             lost = training(cloud)[0]
             cloud.reclaim(lost)
             eventually(lambda: len([m for m in training(cloud) if m is not lost]) == 2, 240)
