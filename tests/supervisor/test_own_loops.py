@@ -225,7 +225,7 @@ def test_ranks_that_each_save_their_own_part_resume_until_a_machine_is_replaced(
 
 
 @pytest.mark.full
-def test_files_in_a_folder_that_is_not_the_jobs_are_never_moved(tmp_path):
+def test_files_in_a_folder_that_is_not_the_jobs_are_never_moved(project, tmp_path):
     job = gpulaunch.make_job("job", num_tasks=2)
     for index, task in enumerate(job.tasks):
         (tmp_path / f"home-{index}").mkdir()
