@@ -8,7 +8,6 @@ usual size, which the system has cached.
 
 import argparse
 import itertools
-import os
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ import torch
 from loader import photographs
 from measuring import scratch
 
+from gpulaunch.common import probe
 from gpulaunch_training._world import World
 from gpulaunch_training.imagenet.learner import Learner
 from gpulaunch_training.imagenet.loading import Batch, Loader, default_processes
@@ -76,11 +76,10 @@ def compare_steps(device: torch.device, batch: int, size: int, steps: int) -> fl
             f"  {name:20}{statistics.median(rates):8.0f} images/s  {ratio:.2f} x  "
             f"(rounds {min(rates):.0f} to {max(rates):.0f}; warm-up {warm_up[name]:.1f} s)"
         )
-    processes = default_processes(len(os.sched_getaffinity(0)), device)
+    processes = default_processes(probe.cpus(), device)
     with scratch():
-        batches = Loader(processes, device).load(
-            itertools.repeat(photographs((500, 375), size, batch))
-        )
+        request = photographs((500, 375), size, batch)
+        batches = Loader(processes, device).load(itertools.repeat(request))
         for name, learner in learners.items():
             step = trainer_step(learner, batches, batch)
             seconds_for(step, 3 * steps, device)  # This uses up what was read ahead.

@@ -42,12 +42,9 @@ class Drill:
     @property
     def record(self):
         """The last run's, or None. Waits ask for it often, so it is parsed only when it changes."""
-        numbers = records.run_numbers(self.name)
-        return (
-            _parse(records.RunFiles(self.name, numbers[-1]).record.read_bytes())
-            if numbers
-            else None
-        )
+        if not (numbers := records.run_numbers(self.name)):
+            return None
+        return _parse(records.RunFiles(self.name, numbers[-1]).record.read_bytes())
 
     @property
     def said(self):
